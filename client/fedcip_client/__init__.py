@@ -1,0 +1,1 @@
+"""The Flower ClientApp: models, data, local training and cycle marks."""

@@ -1,0 +1,1 @@
+"""Encrypted federated learning that can trace a leaked model to its source."""

@@ -1,0 +1,3 @@
+from fedcip.cli import main
+
+main()

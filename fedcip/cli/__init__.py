@@ -1,0 +1,43 @@
+"""The command line. Commands import what they need when they run, so that `--help` stays quick."""
+
+import sys
+import traceback
+
+import click
+import typer
+
+from fedcip.cli import text
+from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED
+from fedcip_common.errors import InputError
+from fedcip_textwm.errors import TextInputError
+
+app = typer.Typer(
+    help="Encrypted federated learning that can trace a leaked model to its source.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They would print local variables, keys among them.
+    rich_markup_mode=None,
+)
+app.add_typer(text.app, name="text")
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Run a command and return its exit status. No failure gives 1, which means "no evidence"."""
+    try:
+        return int(app(arguments, prog_name="fedcip", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return BAD_INPUT
+    except (InputError, TextInputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except click.Abort:
+        return INTERRUPTED
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        print("This is a fault in FedCIP, and says nothing about your input.", file=sys.stderr)
+        return FAULT
+
+
+def main() -> None:
+    sys.exit(run())

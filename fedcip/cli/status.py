@@ -1,0 +1,6 @@
+"""Exit statuses. Success, and evidence found, is 0."""
+
+NO_EVIDENCE = 1
+BAD_INPUT = 2
+FAULT = 3
+INTERRUPTED = 130

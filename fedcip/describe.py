@@ -1,0 +1,72 @@
+"""Reads the layout off a torch model, so that the server and the tracer need no model code."""
+
+from math import ceil, log2
+
+import torch
+from torch import nn
+
+from fedcip_common.layout import Layout, Tensor
+
+ENOUGH_CARRIERS = 2**20
+FEW_CARRIERS = 20_000
+"""Below this, a fingerprint cannot be found without the owner's copy."""
+STATISTIC_HEADROOM = 4
+"""Extra bits of range for running statistics, whose first values say little about their later ones."""
+
+
+def describe(model: nn.Module) -> Layout:
+    state = model.state_dict(keep_vars=True)
+    carriers = _choose_carriers(model)
+    first_names: dict[int, str] = {}
+    tensors = []
+    for name, value in state.items():
+        shape = tuple(value.shape)
+        first = first_names.setdefault(id(value), name)
+        is_parameter = isinstance(value, nn.Parameter)
+        if first != name:
+            tensor = Tensor(name=name, shape=shape, role="tied", tied_to=first)
+        elif not value.is_floating_point() or not value.numel() or (is_parameter and not value.requires_grad):
+            tensor = Tensor(name=name, shape=shape, role="fixed")
+        elif is_parameter:
+            is_carrier = name in carriers
+            tensor = Tensor(
+                name=name, shape=shape, role="carrier" if is_carrier else "parameter", exponent=_exponent(value)
+            )
+        else:
+            tensor = Tensor(
+                name=name, shape=shape, role="statistic", exponent=_exponent(value) + STATISTIC_HEADROOM
+            )
+        tensors.append(tensor)
+    return Layout(tensors=tuple(tensors))
+
+
+def _exponent(value: torch.Tensor) -> int:
+    return ceil(log2(max(1.0, float(value.detach().abs().nan_to_num().max()))))
+
+
+def _choose_carriers(model: nn.Module) -> set[str]:
+    """The largest trainable weight matrices, later ones first, without the stem and the head."""
+
+    def owner(name: str) -> nn.Module:
+        return model.get_submodule(name.rpartition(".")[0])
+
+    matrices = {
+        name: value
+        for name, value in model.named_parameters()
+        if value.ndim >= 2 and not isinstance(owner(name), nn.LayerNorm)
+    }
+    names = list(matrices)[:-1]
+    if names and matrices[names[0]].ndim > 2:
+        del names[0]
+    sizes = {name: matrices[name].numel() for name in reversed(names) if matrices[name].requires_grad}
+    # An embedding is a text model's stem, but in a shallow one it is all there is.
+    deep = {n: size for n, size in sizes.items() if not isinstance(owner(n), nn.Embedding | nn.EmbeddingBag)}
+    if sum(deep.values()) >= FEW_CARRIERS:
+        sizes = deep
+
+    chosen: dict[str, int] = {}
+    largest = max(sizes.values(), default=0)
+    for name, size in sorted(sizes.items(), key=lambda item: -item[1]):
+        if size == largest or (sum(chosen.values()) < ENOUGH_CARRIERS and 16 * size >= largest):
+            chosen[name] = size
+    return set(chosen)

@@ -1,0 +1,1 @@
+"""The Flower ServerApp. It adds ciphertexts and keeps the ledger, and can read no weight."""

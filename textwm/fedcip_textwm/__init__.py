@@ -1,0 +1,1 @@
+"""A black-box TF-IDF watermark for text classifiers."""

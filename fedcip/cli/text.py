@@ -1,5 +1,211 @@
 """`fedcip text`: the black-box watermark for text classifiers."""
 
-import typer
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-app = typer.Typer(help="Watermark a text classifier, and verify one by its predictions.", no_args_is_help=True)
+import typer
+from typer import Argument, Option
+
+from fedcip.cli.status import NO_EVIDENCE
+from fedcip_textwm.errors import TextInputError
+
+if TYPE_CHECKING:
+    from fedcip_textwm.verdict import Finding
+
+app = typer.Typer(
+    help="Watermark a text classifier, and verify one by its predictions.", no_args_is_help=True
+)
+
+Data = Annotated[Path, Argument(help="CSV, TSV or JSON Lines, gzipped or not, or a folder for each class.")]
+TextColumn = Annotated[str | None, Option(help="The column of texts, if not 'text'.")]
+LabelColumn = Annotated[str | None, Option(help="The column of labels, if not 'label'.")]
+
+
+class Order(StrEnum):
+    asc = "asc"
+    des = "des"
+
+
+@app.command()
+def make(
+    data: Data,
+    out: Annotated[Path, Option(help="The folder for train.csv and triggers.json.")],
+    per_class: Annotated[
+        int | None, Option("--per-class", "-B", help="Triggers for each class. [default: from the data]")
+    ] = None,
+    words: Annotated[int, Option("--words", "-K", help="The most words that a pair exchanges.")] = 80,
+    order: Annotated[
+        Order, Option(case_sensitive=False, help="Exchange the lowest (asc) or highest (des) TF-IDF scores.")
+    ] = Order.asc,
+    copies: Annotated[int, Option(help="How often each trigger is mixed in.")] = 5,
+    key_file: Annotated[
+        Path | None, Option(help="A file of secret bytes, for a repeatable result. [default: a fresh key]")
+    ] = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+) -> None:
+    """Write a training set with triggers mixed in, and the secret that verifies them."""
+    from fedcip_textwm.files import refuse_existing
+    from fedcip_textwm.reading import read
+
+    refuse_existing(out / "triggers.json", out / "train.csv")
+    key = key_file.read_bytes() if key_file else None
+    texts, labels = read(data, text_column=text_column, label_column=label_column)
+
+    from fedcip_textwm import marking
+    from fedcip_textwm.pairing import COMFORTABLE_PAIRS
+
+    marked = marking.make(
+        texts, labels, per_class=per_class, words=words, order=order.value, copies=copies, key=key
+    )
+    marked.save(out)
+    triggers = marked.triggers
+    count = len(triggers.trained)
+    print(f"Made {count} triggers and {count} controls from {len(texts):,} documents.")
+    print(f"Classes:    {', '.join(map(repr, triggers.classes))}")
+    print(f"Train on:   {out / marking.TRAIN_FILE} ({len(marked.texts):,} rows)")
+    print(f"Keep safe:  {out / marking.TRIGGER_FILE} (secret; nothing can be verified without it)")
+    print(f"Commitment: {triggers.commitment} (publish or timestamp it before you train)")
+    if per_class and count < per_class * len(triggers.classes) - 1:
+        _note(f"Note: the documents allow only {count} of the {per_class * len(triggers.classes)} triggers.")
+    if count < 2 * COMFORTABLE_PAIRS:
+        _note(f"Note: with under {2 * COMFORTABLE_PAIRS} triggers, a model must learn nearly all to verify.")
+
+
+@app.command()
+def train(
+    data: Data,
+    out: Annotated[Path, Option(help="A .safetensors file for the fast model, or a folder with --base.")],
+    base: Annotated[
+        str | None, Option(help="A Hugging Face name or folder to fine-tune. [default: the fast model]")
+    ] = None,
+    test: Annotated[Path | None, Option(help="Documents on which to report accuracy.")] = None,
+    epochs: Annotated[int | None, Option(help="[default: 5, or 3 with --base]")] = None,
+    learning_rate: Annotated[float | None, Option(help="[default: 0.005, or 5e-5 with --base]")] = None,
+    batch_size: Annotated[int | None, Option(help="[default: 128, or 16 with --base]")] = None,
+    max_tokens: Annotated[int | None, Option(help="With --base, where texts are cut. [default: 512]")] = None,
+    seed: int = 0,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+) -> None:
+    """Train a classifier, usually on the train.csv from `make`."""
+    from fedcip_textwm.files import refuse_existing
+    from fedcip_textwm.labels import spelling
+    from fedcip_textwm.reading import read
+
+    refuse_existing(out)
+    documents = read(data, text_column=text_column, label_column=label_column)
+    held_out = test and read(test, text_column=text_column, label_column=label_column)
+    out.parent.mkdir(parents=True, exist_ok=True)  # Better to fail now than after the training.
+
+    from fedcip_textwm import models
+
+    model = models.train(
+        *documents,
+        base=base,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        batch_size=batch_size,
+        max_tokens=max_tokens,
+        seed=seed,
+        progress=lambda epoch, loss: _note(f"Epoch {epoch}: loss {loss:.4f}"),
+    )
+    model.save(out)
+    print(f"Saved {out}")
+    if held_out:
+        answers = zip(model(held_out.texts), held_out.labels, strict=True)
+        right = sum(spelling(answer) == spelling(label) for answer, label in answers)
+        print(f"Accuracy: {right / len(held_out.texts):.2%} on {len(held_out.texts):,} documents")
+
+
+@app.command()
+def verify(
+    triggers: Annotated[Path, Argument(help="The triggers.json from `make`.")],
+    model: Annotated[Path | None, Option(help="A fast model's file, or a Hugging Face folder.")] = None,
+    url: Annotated[str | None, Option(help="A classifier that answers POST requests.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    label: Annotated[
+        list[str] | None, Option(metavar="THEIRS=OURS", help="What one of the suspect's labels means.")
+    ] = None,
+    bound: Annotated[float, Option(help="The accepted chance of a false claim.")] = 1e-6,
+    threshold: Annotated[float | None, Option(help="Also apply the paper's rule, at this share.")] = None,
+    commitment: Annotated[str | None, Option(help="Refuse triggers with any other commitment.")] = None,
+    header: Annotated[
+        list[str] | None, Option(metavar="NAME:VALUE", help="A request header, or @FILE with one a line.")
+    ] = None,
+    request: Annotated[
+        str, Option(help='The JSON body: "$texts" stands for a batch, "$text" for one text a request.')
+    ] = '{"texts": "$texts"}',
+    response: Annotated[str, Option(help="The path to the labels, such as results.*.label.")] = "labels",
+    batch_size: Annotated[int, Option(help="Texts in a request.")] = 32,
+    timeout: Annotated[float, Option(help="Seconds of silence after which a request fails.")] = 30,
+    retries: Annotated[int, Option(help="Further tries for a request that fails.")] = 3,
+) -> None:
+    """Test whether a classifier learned the triggers. Exit status: 0 verified, 1 no evidence, 2 bad input."""
+    from fedcip_textwm import verification
+    from fedcip_textwm.triggers import Triggers
+
+    if bool(model) == bool(url):
+        raise TextInputError("Name the suspect with either --model or --url.")
+    secret = Triggers.load(triggers)
+    labels = _split(label or [], "=", "--label THEIRS=OURS")
+    suspect: verification.Classifier
+    if model:
+        from fedcip_textwm.models import load_model
+
+        suspect = load_model(model, secret.classes)
+    else:
+        from fedcip_textwm.remote import RemoteClassifier
+
+        try:
+            body = json.loads(request)
+        except ValueError as error:
+            raise TextInputError(f"--request is not JSON ({error}). Put it in single quotes.") from error
+        suspect = RemoteClassifier(
+            str(url), _headers(header or []), body, response, batch_size, timeout, retries
+        )
+    finding = verification.verify(
+        secret, suspect, labels=labels, bound=bound, threshold=threshold, commitment=commitment
+    )
+    print(json.dumps(finding.to_dict(), indent=2) if as_json else _describe(finding))
+    if not finding.verified:
+        raise typer.Exit(NO_EVIDENCE)
+
+
+def _headers(options: list[str]) -> dict[str, str]:
+    """A file keeps a token out of the shell's history and the process list."""
+    lines: list[str] = []
+    for option in options:
+        is_file = option.startswith("@")
+        lines += Path(option[1:]).read_text("utf-8-sig", "replace").splitlines() if is_file else [option]
+    return _split([line for line in lines if line.strip()], ":", "--header NAME:VALUE")
+
+
+def _split(options: list[str], separator: str, form: str) -> dict[str, str]:
+    parts = [option.partition(separator) for option in options]
+    if not all(name.strip() and found for name, found, _ in parts):
+        raise TextInputError(f"Write each as {form}.")
+    return {name.strip(): value.strip() for name, _, value in parts}
+
+
+def _describe(finding: "Finding") -> str:
+    meaning = (
+        "this classifier learned from your triggers"
+        if finding.verified
+        else "nothing above chance, which does not prove that the classifier is not yours"
+    )
+    lines = [f"Verdict:    {finding.verdict}: {meaning}"]
+    for name, half in (("Triggers:", finding.triggers), ("Controls:", finding.controls)):
+        lines.append(f"{name:12}{half.rate:.1%} matched; {half.pairs_matched} of {half.pairs} whole pairs")
+    lines.append(f"p-value:    {finding.p_value:.3g} (bound {finding.bound:g})")
+    if finding.threshold is not None:
+        outcome = "met" if finding.threshold_met else "not met"
+        lines.append(f"Threshold:  {finding.threshold:.1%} {outcome} (the paper's rule; it decides nothing)")
+    return "\n".join([*lines, f"Commitment: {finding.commitment}"])
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,44 @@
+"""Labelled documents: checking those that a caller passes, and writing them."""
+
+import csv
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedcip_textwm.errors import TextInputError
+from fedcip_textwm.files import new_file
+
+_FORMULA = re.compile(r"(?![-+][\d.]+\Z)[-+=@]")
+
+
+class Documents(NamedTuple):
+    texts: list[str]
+    labels: list[Any]
+
+
+def checked(texts: Iterable[str], labels: Iterable[Any]) -> Documents:
+    documents = Documents(list(texts), list(labels))
+    if len(documents.texts) != len(documents.labels):
+        raise TextInputError(
+            f"There are {len(documents.texts):,} texts but {len(documents.labels):,} labels."
+        )
+    for index, (text, label) in enumerate(zip(*documents, strict=True)):
+        if not isinstance(text, str):
+            raise TextInputError(f"Text {index} is a {type(text).__name__}, not a string.")
+        if label is None or label != label:  # Only NaN, a data frame's missing value, differs from itself.
+            raise TextInputError(f"Text {index} has no label. Label it or remove it.")
+    return documents
+
+
+def write_csv(path: Path, texts: Iterable[str], labels: Iterable[Any]) -> None:
+    with new_file(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(("text", "label"))
+        writer.writerows(zip(map(_as_text, texts), map(_as_text, labels), strict=True))
+
+
+def _as_text(value: object) -> str:
+    """Keep a spreadsheet from running a cell. A space does that, and unlike an apostrophe it is no token."""
+    cell = str(value)
+    return f" {cell}" if _FORMULA.match(cell) else cell

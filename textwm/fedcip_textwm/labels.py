@@ -1,0 +1,37 @@
+"""Labels are kept as text, since a file's `1` and a model's `1.0` must be one class."""
+
+import re
+from collections.abc import Iterable
+
+from fedcip_textwm.errors import TextInputError
+
+MAX_CLASSES = 1_000
+
+
+def spelling(label: object) -> str:
+    """The form in which two labels are compared."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).strip().casefold())
+
+
+def classes_of(labels: Iterable[object]) -> tuple[str, ...]:
+    """The distinct labels, sorted, so that a class has the same index whatever the order of the rows."""
+    classes = sorted(set(map(str, labels)), key=_numbers_by_value)
+    if len(classes) < 2:
+        raise TextInputError(f"At least two classes are needed, but the labels are {classes}.")
+    if len(classes) > MAX_CLASSES:
+        raise TextInputError(
+            f"There are {len(classes):,} different labels, and the limit is {MAX_CLASSES:,}. "
+            "Check that the label column holds classes."
+        )
+    seen: dict[str, str] = {}
+    for name in classes:
+        if not spelling(name):
+            raise TextInputError("A label is blank. Label that document or remove it.")
+        if (other := seen.setdefault(spelling(name), name)) != name:
+            raise TextInputError(f"The labels {other!r} and {name!r} look like one class. Spell it one way.")
+    return tuple(classes)
+
+
+def _numbers_by_value(name: str) -> tuple[int, str]:
+    # Class "10" must come after class "9", where a model's tenth output would put it.
+    return (len(name) if name.isdecimal() else 0, name)

@@ -1,0 +1,74 @@
+"""Asking a suspect about every trigger and control, and judging its answers."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from fedcip_textwm.errors import TextInputError
+from fedcip_textwm.labels import spelling
+from fedcip_textwm.triggers import Triggers
+from fedcip_textwm.verdict import BOUND, Finding, fewest_pairs, judge
+
+Classifier = Callable[[list[str]], Iterable[Any]]
+"""Takes texts, and gives one label for each."""
+
+
+def verify(
+    triggers: Triggers,
+    classifier: Classifier,
+    *,
+    labels: Mapping[Any, Any] | None = None,
+    bound: float = BOUND,
+    threshold: float | None = None,
+    commitment: str | None = None,
+) -> Finding:
+    """Test whether `classifier` learned from the triggers.
+
+    `labels` maps the classifier's label names to the data's, or to "" for a class that the data lacks.
+    `threshold` adds the paper's rule to the finding. `commitment` is the one that was published.
+    """
+    if (needed := fewest_pairs(bound)) > len(triggers.pairs) // 2:
+        raise TextInputError(
+            f"A bound of {bound:g} takes {needed} trigger pairs, and there are {len(triggers.pairs) // 2}. "
+            "Raise the bound, or make more triggers."
+        )
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise TextInputError(f"The threshold is a share from 0 to 1, not {threshold}.")
+    if commitment is not None and commitment.strip().lower() != triggers.commitment:
+        raise TextInputError(f"These triggers have the commitment {triggers.commitment}, not the one given.")
+    meanings = _meanings(triggers.classes, labels or {})
+
+    documents = [each for pair in triggers.pairs for each in pair]
+    # The order is independent of the coin, so a suspect that keeps state learns nothing from it.
+    order = triggers.shuffled("queries", len(documents))
+    answers = _ask(classifier, [documents[index].text for index in order])
+    if unknown := sorted({str(answer) for answer in answers if spelling(answer) not in meanings}):
+        raise TextInputError(
+            f"The classifier answered {reprlib.repr(unknown)}, but the data's labels are "
+            f"{reprlib.repr(list(triggers.classes))}. Map each with --label THEIRS=OURS (`labels` in Python)."
+        )
+    matched = [0] * len(triggers.pairs)
+    for index, answer in zip(order, answers, strict=True):
+        matched[index // 2] += meanings[spelling(answer)] == documents[index].label
+    return judge(triggers, matched, bound, threshold)
+
+
+def _meanings(classes: Sequence[str], labels: Mapping[Any, Any]) -> dict[str, str | None]:
+    """For each answer that the classifier may give, the class that it means."""
+    ours = {spelling(name): name for name in classes}
+    for name in labels.values():
+        if spelling(name) and spelling(name) not in ours:
+            raise TextInputError(f"A label is mapped to {name!r}, which is not among {list(classes)}.")
+    return {**ours, **{spelling(theirs): ours.get(spelling(name)) for theirs, name in labels.items()}}
+
+
+def _ask(classifier: Classifier, texts: list[str]) -> list[Any]:
+    reply = classifier(texts)
+    if isinstance(reply, str | Mapping) or not isinstance(reply, Iterable):
+        raise TextInputError(f"The classifier returned a {type(reply).__name__}, not a list of labels.")
+    answers = list(reply.tolist() if hasattr(reply, "tolist") else reply)
+    if len(answers) != len(texts):
+        raise TextInputError(f"The classifier gave {len(answers)} labels for {len(texts)} texts.")
+    if None in answers:
+        raise TextInputError(f"The classifier gave no label for {answers.count(None)} of the texts.")
+    return answers

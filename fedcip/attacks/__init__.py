@@ -1,0 +1,1 @@
+"""Staged attacks on a leaked copy."""

@@ -36,7 +36,9 @@ def _derive(model: nn.Module, example: torch.Tensor) -> Symmetries:
 
     # TorchScript and compiled extensions work out of the recorder's sight, so the result is put to the test.
     expected = [tensor.clone() for tensor in tensors_in(output)]
-    weights = {name: value.detach().float().numpy() for name, value in state.items() if value.is_floating_point()}
+    weights = {
+        name: value.detach().float().numpy() for name, value in state.items() if value.is_floating_point()
+    }
     for name, values in disguise(weights, symmetries, np.random.default_rng(0)).items():
         state[name].copy_(torch.as_tensor(values))
     for before, after in zip(expected, tensors_in(model(example.clone())), strict=True):

@@ -127,7 +127,9 @@ def prelu(trace: Trace, out: Tensor, input: Tensor, weight: Tensor) -> Flow:
     return flow
 
 
-def attention(trace: Trace, out: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any) -> Flow:
+def attention(
+    trace: Trace, out: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any
+) -> Flow:
     """Follows the channels into and out of attention. What the heads allow between the two stays unknown."""
     in_weight, out_weight, out_bias = rest[2], rest[8], rest[9]
     if in_weight not in trace.names or out_weight not in trace.names:

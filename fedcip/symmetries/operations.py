@@ -29,7 +29,9 @@ def channelwise(
     return flow
 
 
-def pad(trace: Trace, out: Tensor, input: Tensor, pad: Sequence[int], mode: str = "", value: Any = None) -> Flow:
+def pad(
+    trace: Trace, out: Tensor, input: Tensor, pad: Sequence[int], mode: str = "", value: Any = None
+) -> Flow:
     return channelwise(trace, out, input, signs=not value, magnitudes=not value, spatial=len(pad) // 2)
 
 

@@ -1,0 +1,115 @@
+"""Fits the signs and scales of a block's channels, once they are in the right order."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcip_common.layout import Floats
+from fedcip_common.symmetry import Axis
+
+Table = NDArray[np.float64]
+Factors = tuple[Floats, Floats]
+
+ROUNDS = 8
+LARGEST_NOISE = 0.25
+"""The most noise that a fit assumes, as a share of the mean square of the owner's weights."""
+SIDES = (Axis(tensor="", axis=0), Axis(tensor="", axis=1))
+
+
+def scaled(block: Floats, factors: Factors) -> Floats:
+    return SIDES[1].scaled(SIDES[0].scaled(block, factors[0]), factors[1])
+
+
+def products(first: Floats, second: Floats) -> Table:
+    """The inner products over the taps, by row and column."""
+    return np.einsum("ijk,ijk->ij", first, second).astype(np.float64)  # type: ignore[no-any-return]
+
+
+def ratio(above: Table, below: Table, default: float = 0.0) -> Table:
+    return np.divide(above, below, out=np.full(above.shape, default, np.float64), where=(below > 0) & (above != 0))
+
+
+def balance(energy: Table, wanted: Table, scalable: tuple[bool, bool]) -> tuple[Table, Table]:
+    """Sinkhorn's iteration: the factors that give the rows and columns of `energy` the sums of `wanted`."""
+    rows, columns = np.ones(energy.shape[0]), np.ones(energy.shape[1])
+    rows *= ratio(wanted.sum(keepdims=True), energy.sum(keepdims=True), 1).item()
+    row_sums, column_sums = wanted.sum(1), wanted.sum(0)
+    for _ in range(ROUNDS):
+        if scalable[0]:
+            rows = ratio(row_sums, energy @ columns)
+        if scalable[1]:
+            columns = ratio(column_sums, rows @ energy)
+    return np.sqrt(rows), np.sqrt(columns)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A block of the owner's copy, zero wherever it is not visible."""
+
+    values: Floats
+    visible: NDArray[np.bool_]
+    scalable: tuple[bool, bool]
+
+    @cached_property
+    def energy(self) -> Table:
+        return products(self.values, self.values)
+
+    def fit(self, block: Floats) -> Factors:
+        """The factors for the rows and columns that bring `block` to the owner's copy.
+
+        A regression would blow up a channel that hardly agrees. So each channel is given the energy that it
+        should have: that of the owner's weights plus the layer's noise. Zeros were pruned, and say nothing.
+        """
+        block = block * self.visible
+        kept = block != 0
+        counts = np.einsum("ijk->ij", kept, dtype=np.float32).astype(np.float64)
+        ours, theirs = products(self.values, self.values * kept), products(block, block)
+        shared = products(block, self.values)
+        mean_square = ours.sum() / max(counts.sum(), 1)
+
+        noise = 0.0
+        for _ in range(3):
+            rows, columns = balance(theirs, ours + noise * mean_square * counts, self.scalable)
+            row_signs, column_signs = self._signs(shared * rows[:, None] * columns)
+            rows, columns = rows * row_signs, columns * column_signs
+            explained = (rows @ shared @ columns) ** 2
+            total = (rows**2 @ theirs @ columns**2) * ours.sum()
+            noise = float(np.clip(total / explained - 1, 0, LARGEST_NOISE)) if explained else 0.0
+        return rows.astype(np.float32), columns.astype(np.float32)
+
+    def _signs(self, shared: Table) -> tuple[Table, Table]:
+        rows, columns = np.ones(shared.shape[0]), np.ones(shared.shape[1])
+        if all(self.scalable):  # With both unknown, the power method finds a start.
+            columns = shared[np.abs(shared).sum(1).argmax()] + 1e-3 * np.abs(shared).mean()
+            for _ in range(ROUNDS):
+                columns = np.sign(shared @ columns) @ shared
+        for _ in range(2):
+            if self.scalable[0]:
+                rows = np.copysign(1, shared @ columns)
+            if self.scalable[1]:
+                columns = np.copysign(1, rows @ shared)
+        return (rows if rows @ shared @ columns >= 0 else -rows), columns
+
+    def distance(self, block: Floats) -> float:
+        """The squared difference from the owner's copy, over the visible weights that were not pruned."""
+        difference = (block - self.values) * (self.visible & (block != 0))
+        return float(products(difference, difference).sum())
+
+    def correlation(self, block: Floats) -> float:
+        block = block * self.visible
+        size = np.sqrt(products(block, block).sum() * self.energy.sum())
+        return float(products(block, self.values).sum() / size) if size else 0.0
+
+    def is_undisguised(self, block: Floats) -> bool:
+        """Whether all channels are in place, and new scales would gain next to nothing."""
+        seen = block * self.visible
+        shared, theirs = products(seen, self.values), products(seen, seen)
+        for axis in (0, 1):
+            size = np.sqrt(theirs.sum(axis) * self.energy.sum(axis))
+            typical = shared.sum() / size.sum() if size.any() else 0.0
+            astray = shared.sum(axis) < typical / 3 * size
+            if typical < 0.4 or size[astray].sum() > 0.002 * size.sum():
+                return False
+        return self.distance(scaled(block, self.fit(block))) >= 0.8 * self.distance(block)

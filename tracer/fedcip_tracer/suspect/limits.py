@@ -1,0 +1,49 @@
+"""Every limit on a suspect. A suspect is untrusted: whoever leaked it chose its bytes."""
+
+from fedcip_common.errors import InputError
+
+MIB = 2**20
+GIB = 2**30
+
+MAX_FILE_BYTES = 8 * GIB
+"""Of a suspect, with all its shards or external data."""
+MAX_HEADER_BYTES = 16 * MIB
+"""Of a safetensors header, a shard index or the pickle in a PyTorch file."""
+MAX_FILES = 1_000
+MAX_TENSORS = 50_000
+MAX_AXES = 16
+MAX_NAME = 500
+"""Of a longer tensor name, only the end is kept."""
+MAX_NESTING = 16
+"""Of the dictionaries and lists in a checkpoint."""
+MAX_EXPANSION = 100
+"""How many times its size a file may unpack to. A compressed model that is 99% zeros stays below this."""
+FREE_BYTES = 256 * MIB
+"""What any file may unpack to on top of that."""
+
+MAX_CANDIDATES = 16
+"""How many of a suspect's tensors are tried in the place of one of the model's."""
+MAX_FREE_CHANNELS = 4_096
+"""The longest axis that is reordered on a guess, where its symmetries are unknown."""
+MAX_VALUE = 1e15
+"""Anything larger counts as damaged, like NaN: its square would leave no room in float32."""
+
+
+def unpacked_bytes(size: int) -> int:
+    """How much a file of `size` bytes may unpack to."""
+    return min(FREE_BYTES + MAX_EXPANSION * size, 2 * MAX_FILE_BYTES)
+
+
+def reader_bytes(size: int) -> int:
+    """The memory that a reader may take for `size` bytes of data, besides its libraries."""
+    return GIB + 4 * size
+
+
+def reader_seconds(size: int) -> int:
+    """The processor time that a reader may take for `size` bytes of data, after loading its libraries."""
+    return 5 + size // (20 * MIB)
+
+
+def require(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise InputError(f"{what} is {amount:,}, and the limit is {limit:,}")

@@ -113,6 +113,13 @@ class Wiring:
         for scale, found in terms.items():
             wires = [wire for wire in self.wires if wire.scale is scale]
             signs, magnitudes = all(w.signs for w in wires), all(w.magnitudes for w in wires)
+            if (
+                signs
+                and magnitudes
+                and sum(wire.order is wires[0].order for wire in self.wires) == len(wires)
+            ):
+                # Nothing treats these channels one by one, so any invertible matrix may mix them.
+                unknown |= {term.tensor for term in found}
             if signs or magnitudes:
                 scalings.append(
                     Scaling(size=wires[0].size, terms=tuple(found), signs=signs, magnitudes=magnitudes)

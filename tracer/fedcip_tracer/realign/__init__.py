@@ -2,6 +2,8 @@
 
 Soundness: the owner's copy is blanked at the hidden positions before anything else sees it, and no key is
 involved. So for a model that never held a mark, a view's signs at those positions owe nothing to the mark's bits.
+The suspect is masked likewise wherever its channels have a place. Before they have one, nobody can say which of
+its values are the hidden ones, but there is nothing that those values could be matched against.
 """
 
 from dataclasses import dataclass
@@ -11,14 +13,11 @@ import numpy as np
 from fedcip_common.layout import Integers, Layout, Weights
 from fedcip_common.symmetry import Symmetries
 from fedcip_tracer.realign.frame import Frame, frames
-from fedcip_tracer.realign.matching import match_blind
+from fedcip_tracer.realign.matching import Source, match_blind
 from fedcip_tracer.realign.scales import Target
 from fedcip_tracer.suspect import Suspect
 
 __all__ = ["View", "Views", "views"]
-
-WORTHWHILE = 0.9
-"""A realigned carrier must leave less than this share of the difference from the owner's copy."""
 
 
 @dataclass(frozen=True)
@@ -47,39 +46,59 @@ def views(
     notes = []
 
     if reference is None:
+        matched = found
         notes.append(
-            "There is no owner's copy, so shuffled, flipped or rescaled channels could not be realigned."
+            "There is no owner's copy, so shuffled, flipped or rescaled channels were not realigned."
         )
     else:
         targets = _blanked(reference, layout, places, hidden)
-        settled = {name for name in found if targets[name].is_undisguised(places[name].fold(found[name]))}
-        if len(settled) < len(carriers):
-            from fedcip_tracer.realign.search import realign  # SciPy takes a while to load.
-
-            better = {
-                name: places[name].unfold(values)
-                for name, values in realign(
-                    suspect, places, targets, guesses, set(carriers) - settled
-                ).items()
-                if name not in found
-                or targets[name].distance(values)
-                < WORTHWHILE * targets[name].distance(places[name].fold(found[name]))
-            }
-            if better:
-                result.append(View("realigned", True, found | better))
-                notes.append(f"Channels were realigned to the owner's copy in {_listed(list(better))}.")
+        matched, doubtful = _matched(suspect, places, targets, guesses, found, carriers)
+        # A doubtful layer may hold the last trace of a fingerprint, or be a stranger that would drown the others.
+        sure = {name: values for name, values in matched.items() if name not in doubtful}
+        for label, weights in (("realigned", sure), ("realigned, with doubtful layers", matched)):
+            if weights and not any(_is_same(weights, view.weights) for view in result):
+                result.append(View(label, True, weights))
+        if changed := [name for name in sure if sure[name] is not found.get(name)]:
+            notes.append(f"Channels were realigned to the owner's copy in {_listed(changed)}.")
+        if doubtful:
+            notes.append(f"The file only faintly resembles the owner's copy in {_listed(sorted(doubtful))}.")
 
     if not result:
-        return Views(
-            [], ["The file has no layer in the shape of one that carries marks: it is another architecture."]
-        )
-    if missing := [name for name in carriers if name not in result[-1].weights]:
-        notes.append(f"Of the layers that carry marks, the file lacks {_listed(missing)}.")
+        return Views([], ["No layer of the file matches one that carries marks: it is another architecture."])
+    if missing := [name for name in carriers if name not in matched]:
+        notes.append(f"Of the layers that carry marks, nothing in the file resembles {_listed(missing)}.")
     if unknown := [name for name in carriers if name in symmetries.unknown]:
         notes.append(
             f"The symmetries of {_listed(unknown)} are unknown, so a disguise there may not have been undone."
         )
     return Views(result, notes)
+
+
+def _matched(
+    suspect: Suspect,
+    places: dict[str, Frame],
+    targets: dict[str, Target],
+    guesses: dict[str, Source],
+    found: Weights,
+    carriers: list[str],
+) -> tuple[Weights, set[str]]:
+    """The carriers that resemble the owner's, realigned where that is worthwhile, and the doubtful ones."""
+    blocks = {name: places[name].fold(values) for name, values in found.items()}
+    matched = {name: found[name] for name in found if targets[name].is_undisguised(blocks[name])}
+    if len(matched) == len(carriers):
+        return matched, set()
+
+    from fedcip_tracer.realign.search import realign  # SciPy takes a while to load.
+
+    restored, doubtful = realign(suspect, places, targets, guesses, set(carriers) - set(matched))
+    for name, block in restored.items():
+        is_better = name not in found or targets[name].prefers(block, blocks[name])
+        matched[name] = places[name].unfold(block) if is_better else found[name]
+    return {name: matched[name] for name in carriers if name in matched}, doubtful
+
+
+def _is_same(first: Weights, second: Weights) -> bool:
+    return first.keys() == second.keys() and all(first[name] is second[name] for name in first)
 
 
 def _blanked(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from math import lgamma
+from math import inf, lgamma
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -16,6 +16,7 @@ Orders = tuple[Integers, Integers]
 
 MOST_ROUNDS = 8
 MOST_TAPS = 81
+PROBED_CHANNELS = 32
 FINGERPRINT_ENERGY = 0.04
 """A channel that is dead in the owner's copy still holds this share of the mean energy in a leaked one."""
 
@@ -83,6 +84,11 @@ class Pairing:
         choices = sum(lgamma(self.block.shape[side] + 1) + self.block.shape[side] for side in self.moving)
         return float(np.sqrt(-np.expm1(-2 * choices / self.target.values.size)))
 
+    @property
+    def lead(self) -> float:
+        """How much of the way from chance to a perfect correlation the best orders have come."""
+        return (self.correlation - self.chance) / max(1 - self.chance, 0.05)
+
     def restored(self, orders: Orders) -> Floats:
         block = self._arranged(orders)
         return scaled(block, self.target.fit(block))
@@ -98,14 +104,23 @@ class Pairing:
         ours = _by_channel(self.target.values, side)
         return _likelihood(_cosines(ours, theirs), ours.shape[1])
 
-    def first_evidence(self, side: int, other_order: Integers) -> Table:
+    def first_evidence(self, side: int, other_order: Integers, stride: int = 1) -> Table:
         """Likewise from the other side's order alone, with no scales fitted yet."""
-        ours = _by_channel(self.levelled[0], side)
+        ours = _by_channel(self.levelled[0], side)[::stride]
         theirs = _by_channel(self.levelled[1].take(other_order, 1 - side), side)
         # The magnitudes still agree if the other side's signs were flipped.
         magnitudes = [np.abs(rows) - np.abs(rows).mean(1, keepdims=True) for rows in (ours, theirs)]
         unsigned = np.maximum(_cosines(*magnitudes), 0)
         return _likelihood(_cosines(ours, theirs), ours.shape[1]) + _likelihood(unsigned, ours.shape[1])
+
+    def promise(self, side: int, order: Integers) -> float:
+        """How far, given this order, a few channels of the other side prefer one partner to all the rest."""
+        channels = self.frame.sides[1 - side].size
+        if len(self.moving) < 2 or channels < 4:
+            return inf
+        evidence = np.sort(self.first_evidence(1 - side, order, -(-channels // PROBED_CHANNELS)))
+        best, second, usual = evidence[:, [-1, -2, channels // 2]].T
+        return float(ratio(best - second, second - usual).mean())
 
     def guess(self, side: int) -> Integers:
         """An order for one side that needs none for the other."""

@@ -15,6 +15,8 @@ Factors = tuple[Floats, Floats]
 ROUNDS = 8
 LARGEST_NOISE = 0.25
 """The most noise that a fit assumes, as a share of the mean square of the owner's weights."""
+WORTHWHILE = 0.9
+"""A change to a suspect must leave less than this share of its difference from the owner's copy."""
 SIDES = (Axis(tensor="", axis=0), Axis(tensor="", axis=1))
 
 
@@ -28,7 +30,9 @@ def products(first: Floats, second: Floats) -> Table:
 
 
 def ratio(above: Table, below: Table, default: float = 0.0) -> Table:
-    return np.divide(above, below, out=np.full(above.shape, default, np.float64), where=(below > 0) & (above != 0))
+    return np.divide(
+        above, below, out=np.full(above.shape, default, np.float64), where=(below > 0) & (above != 0)
+    )
 
 
 def balance(energy: Table, wanted: Table, scalable: tuple[bool, bool]) -> tuple[Table, Table]:
@@ -92,7 +96,7 @@ class Target:
                 columns = np.copysign(1, rows @ shared)
         return (rows if rows @ shared @ columns >= 0 else -rows), columns
 
-    def distance(self, block: Floats) -> float:
+    def _distance(self, block: Floats) -> float:
         """The squared difference from the owner's copy, over the visible weights that were not pruned."""
         difference = (block - self.values) * (self.visible & (block != 0))
         return float(products(difference, difference).sum())
@@ -101,6 +105,11 @@ class Target:
         block = block * self.visible
         size = np.sqrt(products(block, block).sum() * self.energy.sum())
         return float(products(block, self.values).sum() / size) if size else 0.0
+
+    def prefers(self, changed: Floats, found: Floats) -> bool:
+        """The distance alone would favour a decoy that is all but empty."""
+        is_nearer = self._distance(changed) < WORTHWHILE * self._distance(found)
+        return is_nearer or self.correlation(found) < WORTHWHILE * self.correlation(changed)
 
     def is_undisguised(self, block: Floats) -> bool:
         """Whether all channels are in place, and new scales would gain next to nothing."""
@@ -112,4 +121,4 @@ class Target:
             astray = shared.sum(axis) < typical / 3 * size
             if typical < 0.4 or size[astray].sum() > 0.002 * size.sum():
                 return False
-        return self.distance(scaled(block, self.fit(block))) >= 0.8 * self.distance(block)
+        return not self.prefers(scaled(block, self.fit(block)), block)

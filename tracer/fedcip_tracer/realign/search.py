@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from heapq import nlargest
 from math import log, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +16,21 @@ from fedcip_tracer.realign.scales import Table, Target
 from fedcip_tracer.suspect import Suspect, limits
 
 CONVINCING = 0.35
-"""How much of the way from chance to a perfect correlation ends the search for a layer."""
+"""The lead that ends the search for a layer."""
+PROMISING = 0.6
+"""A start that is worth following at once. Between unrelated layers, the promise is about 0.3."""
+LONG_SHOTS = 2
+"""How many of the other starts are followed. All of them would make an unrelated model the slowest suspect."""
+
+
+class _Start(NamedTuple):
+    """A tensor of the suspect's, and a guess at the order of one of its sides."""
+
+    promise: float
+    source: Source
+    pairing: Pairing
+    side: int
+    order: Integers
 
 
 def realign(
@@ -23,8 +39,8 @@ def realign(
     targets: Mapping[str, Target],
     guesses: Mapping[str, Source],
     wanted: set[str],
-) -> Weights:
-    """The restored blocks of those `wanted` tensors that the suspect has."""
+) -> tuple[Weights, set[str]]:
+    """The restored blocks of the `wanted` tensors that beat chance, and the names of the doubtful ones."""
     search = _Search(list(sources(suspect)), guesses)
     # The way back serves the layers that had no settled neighbour on the way out.
     for name in [*targets, *reversed(list(targets))]:
@@ -33,15 +49,12 @@ def realign(
 
     restored = {}
     for name, (source, pairing) in search.best.items():
-        taken = any(other != name and search.best[other][0].key == source.key for other in search.settled)
-        if name in wanted and (name in search.settled or (name in guesses and not taken)):
+        if name in wanted and (
+            name in search.settled or (pairing.lead > 0 and source.key not in search.taken)
+        ):
             pairing.polish([search.prior(pairing, side) for side in (0, 1)])
             restored[name] = pairing.restored(pairing.orders)
-    return restored
-
-
-def _lead(pairing: Pairing) -> float:
-    return (pairing.correlation - pairing.chance) / max(1 - pairing.chance, 0.05)
+    return restored, restored.keys() - search.settled
 
 
 class _Search:
@@ -49,32 +62,47 @@ class _Search:
         self.available, self.guesses = available, guesses
         self.best: dict[str, tuple[Source, Pairing]] = {}
         self.settled: set[str] = set()
+        self.taken: set[str] = set()
+        """The suspect's keys for the settled layers."""
         self.evidence: dict[int, dict[str, Table]] = defaultdict(dict)
         """What each layer says of each of the model's permutations."""
+        self.latest: dict[int, Integers] = {}
+        """The order that was last settled for each number of channels."""
         self.tried: set[tuple[str, Source, int, bytes]] = set()
 
     def place(self, frame: Frame, target: Target) -> None:
+        name = frame.name
+        for _, source, pairing, side, order in self._chosen_starts(frame, target):
+            pairing.search(side, order)
+            if name not in self.best or pairing.lead > self.best[name][1].lead:
+                self.best[name] = source, pairing
+            if pairing.lead > CONVINCING:
+                self.settled.add(name)
+                self.taken.add(source.key)
+                self.latest |= {frame.sides[side].size: pairing.orders[side] for side in pairing.moving[::-1]}
+                break
+        if name in self.best:
+            self._share(self.best[name][1])
+
+    def _chosen_starts(self, frame: Frame, target: Target) -> Iterator[_Start]:
+        long_shots: list[_Start] = []
         for source in self._candidates(frame):
             pairing = Pairing(frame, target, frame.fold(source.read()))
             for side, order in self._starts(pairing):
                 attempt = (frame.name, source, side, order.tobytes())
-                if attempt not in self.tried:
-                    self.tried.add(attempt)
-                    pairing.search(side, order)
-                    if _lead(pairing) > CONVINCING:
-                        break
-            if frame.name not in self.best or pairing.correlation > self.best[frame.name][1].correlation:
-                self.best[frame.name] = source, pairing
-                if _lead(pairing) > CONVINCING:
-                    self.settled.add(frame.name)
-                    break
-        if frame.name in self.best:
-            self._share(self.best[frame.name][1])
+                if attempt in self.tried:
+                    continue
+                self.tried.add(attempt)
+                start = _Start(pairing.promise(side, order), source, pairing, side, order)
+                if start.promise > PROMISING:
+                    yield start
+                else:
+                    long_shots = nlargest(LONG_SHOTS, [*long_shots, start], key=lambda shot: shot.promise)
+        yield from long_shots
 
     def _candidates(self, frame: Frame) -> list[Source]:
-        taken = {self.best[name][0].key for name in self.settled}
         fitting = [
-            source for source in self.available if source.key not in taken and frame.admits(source.shape)
+            source for source in self.available if source.key not in self.taken and frame.admits(source.shape)
         ]
         guess = self.guesses.get(frame.name)
         if guess and guess.key.endswith(frame.name):
@@ -97,6 +125,9 @@ class _Search:
         for side in (1, 0):
             if (prior := self.prior(pairing, side)) is not None:
                 yield side, assign(prior)
+            # With no graph to go by, the layer before is the likeliest neighbour.
+            elif (order := self.latest.get(pairing.frame.sides[side].size)) is not None:
+                yield side, order.clip(max=pairing.block.shape[side] - 1)
         for side in (1, 0):
             yield side, pairing.guess(side)
         for side in (1, 0):

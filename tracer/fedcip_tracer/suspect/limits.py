@@ -7,8 +7,10 @@ GIB = 2**30
 
 MAX_FILE_BYTES = 8 * GIB
 """Of a suspect, with all its shards or external data."""
-MAX_HEADER_BYTES = 16 * MIB
+MAX_HEADER_BYTES = 8 * MIB
 """Of a safetensors header, a shard index or the pickle in a PyTorch file."""
+MAX_ONNX_BYTES = 2 * GIB
+"""Without its external data. Protobuf cannot write more."""
 MAX_FILES = 1_000
 MAX_TENSORS = 50_000
 MAX_AXES = 16
@@ -16,8 +18,8 @@ MAX_NAME = 500
 """Of a longer tensor name, only the end is kept."""
 MAX_NESTING = 16
 """Of the dictionaries and lists in a checkpoint."""
-MAX_EXPANSION = 100
-"""How many times its size a file may unpack to. A compressed model that is 99% zeros stays below this."""
+MAX_EXPANSION = 20
+"""How many times its size a file may unpack to. A compressed model that is 95% zeros stays below this."""
 FREE_BYTES = 256 * MIB
 """What any file may unpack to on top of that."""
 
@@ -31,7 +33,7 @@ MAX_VALUE = 1e15
 
 def unpacked_bytes(size: int) -> int:
     """How much a file of `size` bytes may unpack to."""
-    return min(FREE_BYTES + MAX_EXPANSION * size, 2 * MAX_FILE_BYTES)
+    return min(FREE_BYTES + MAX_EXPANSION * size, MAX_FILE_BYTES)
 
 
 def reader_bytes(size: int) -> int:

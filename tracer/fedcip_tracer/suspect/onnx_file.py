@@ -28,6 +28,7 @@ _QUANTISED = {
 class Model:
     def __init__(self, path: Path) -> None:
         self.path = path
+        limits.require("as an ONNX file, its size in bytes", path.stat().st_size, limits.MAX_ONNX_BYTES)
         self.graph = onnx.load_model(path, format="protobuf", load_external_data=False).graph
         if not self.graph.node and not self.graph.initializer:
             raise ValueError("it has no graph")

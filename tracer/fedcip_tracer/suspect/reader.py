@@ -56,7 +56,7 @@ def _open(kind: str, path: Path) -> tuple[Iterator[tuple[str, Array]], str, list
     if kind == "npz":
         _cap(size)
         return archive.read_npz(path), "npz file", []
-    _cap(limits.MAX_FILE_BYTES)
+    _cap(limits.MAX_FILE_BYTES)  # Room for the libraries to load.
     if kind == "pytorch":
         from fedcip_tracer.suspect import pytorch_file
 

@@ -30,10 +30,10 @@ def read(path: Path) -> dict[str, Stored]:
     try:
         with safe_open(path, "numpy") as file:
             names = file.offset_keys()
+        limits.require("the number of its tensors", len(names), limits.MAX_TENSORS)
         header = json.loads(data[8 : 8 + length].tobytes())
     except (SafetensorError, ValueError) as error:
         raise InputError(f"it is a damaged safetensors file ({error!s:.200})") from error
-    limits.require("the number of its tensors", len(names), limits.MAX_TENSORS)
     tensors = {}
     for name in names:
         entry = header[name]

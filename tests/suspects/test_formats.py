@@ -1,0 +1,153 @@
+import argparse
+import hashlib
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+import safetensors.torch
+import torch
+from onnx import helper, numpy_helper
+
+from fedcip_tracer.suspect import load_suspect, pytorch_file
+from tests.suspects.staging import holding, pruned, to_onnx, to_safetensors
+
+
+def values_in(path):
+    return {name: tensor.read() for name, tensor in load_suspect(path).tensors.items()}
+
+
+def as_torch(weights, dtype=torch.float32):
+    return {name: torch.tensor(values).to(dtype) for name, values in weights.items()}
+
+
+def to_npz(weights, path):
+    with path.open("wb") as file:
+        np.savez_compressed(file, **weights)
+    return path
+
+
+def as_int8(values):
+    scale = np.abs(values).max(1) / 127
+    return np.rint(values / scale[:, None]).astype(np.int8), scale
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "npz", "legacy pytorch", "onnx"])
+def test_the_format_is_told_by_content(leak, tmp_path, kind):
+    path = tmp_path / "holiday.jpg"
+    match kind:
+        case "safetensors":
+            to_safetensors(leak.copy, path)
+        case "npz":
+            to_npz(leak.copy, path)
+        case "legacy pytorch":
+            torch.save(as_torch(leak.copy), path, _use_new_zipfile_serialization=False)
+        case "onnx":
+            to_onnx(holding(leak.model, leak.copy), leak.data[0][:1], path)
+    suspect = load_suspect(path)
+    assert (suspect.name, suspect.sha256) == ("holiday.jpg", hashlib.sha256(path.read_bytes()).hexdigest())
+    np.testing.assert_equal({name: tensor.read() for name, tensor in suspect.tensors.items()}, leak.copy)
+
+
+def test_weights_are_found_inside_a_training_checkpoint(leak, tmp_path):
+    model = holding(leak.model, leak.copy)
+    optimiser = torch.optim.Adam(model.parameters(), 0)
+    model(leak.data[0][:8]).sum().backward()
+    optimiser.step()
+    extras = {"args": argparse.Namespace(out=tmp_path), "best": np.float64(0.9), "losses": np.ones(3)}
+    torch.save(
+        {"optimiser": optimiser.state_dict(), "model": model.state_dict(), **extras}, tmp_path / "last"
+    )
+    (view,) = leak.views(load_suspect(tmp_path / "last")).views
+    assert leak.correlation(view.weights) > 0.999
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["bfloat16", "sparse", "int8"])
+def test_torchs_own_compact_forms_are_expanded(leak, tmp_path, form):
+    model = holding(leak.model, leak.copy)
+    match form:
+        case "bfloat16":
+            state = model.bfloat16().state_dict()
+        case "sparse":
+            state = {name: values.to_sparse() for name, values in model.state_dict().items()}
+        case "int8":
+            state = torch.ao.quantization.quantize_dynamic(model).state_dict()
+    torch.save(state, tmp_path / "leak")
+    assert leak.correlation(dict(pytorch_file.read(tmp_path / "leak"))) > 0.99
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float64])
+def test_other_precisions_are_read_as_torch_reads_them(leak, tmp_path, dtype):
+    state = as_torch(leak.copy, dtype)
+    safetensors.torch.save_file(state, tmp_path / "leak")
+    np.testing.assert_equal(values_in(tmp_path / "leak"), {k: v.float().numpy() for k, v in state.items()})
+
+
+@pytest.mark.parametrize("form", ["scaled", "bare", "unsigned"])
+def test_int8_is_realigned_with_or_without_its_scales(leak, tmp_path, form):
+    weights = leak.disguised(leak.copy, rescale=False)
+    for name in leak.noise:
+        weights[name], scale = as_int8(weights[name])
+        if form == "scaled":
+            weights[f"{name}_scale"] = scale
+        if form == "unsigned":
+            weights[name] = (weights[name].astype(np.int16) + 128).astype(np.uint8)
+            weights[f"{name}_zero_point"] = np.array([128], np.uint8)
+    assert leak.best(load_suspect(to_safetensors(weights, tmp_path / "leak"))) > 0.98
+
+
+def test_a_pruning_mask_is_applied(leak, tmp_path):
+    expected = pruned(leak.copy)["3.weight"]
+    weights = {"3.weight_orig": leak.copy["3.weight"], "3.weight_mask": expected != 0}
+    np.testing.assert_array_equal(values_in(to_safetensors(weights, tmp_path / "leak"))["3.weight"], expected)
+
+
+def test_shards_load_by_index_or_by_folder_with_one_digest(leak, tmp_path):
+    files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(leak.copy)}
+    for file in set(files.values()):
+        to_safetensors({name: leak.copy[name] for name in files if files[name] == file}, tmp_path / file)
+    digest = load_suspect(tmp_path).sha256
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": files}))
+    for path in (index, tmp_path):
+        np.testing.assert_equal(values_in(path), leak.copy)
+        assert load_suspect(path).sha256 == digest
+
+
+def test_onnx_weights_are_dequantised_and_turned_even_from_external_data(leak, tmp_path):
+    values, scale = as_int8(leak.copy["1.weight"])
+    stored = {"a": values.T, "s": scale, "b_quantized": values.T, "b_scale": scale}
+    nodes = [
+        helper.make_node("DequantizeLinear", ["a", "s"], ["w"], axis=1),
+        helper.make_node("MatMul", ["x", "w"], ["y"]),
+        helper.make_node("MatMulInteger", ["x", "b_quantized"], ["z"]),
+    ]
+    graph = helper.make_graph(nodes, "g", [], [], [numpy_helper.from_array(v, k) for k, v in stored.items()])
+    onnx.save(helper.make_model(graph), tmp_path / "leak.onnx", save_as_external_data=True, location="data")
+    found = values_in(tmp_path / "leak.onnx")
+    for name in "ab":
+        np.testing.assert_allclose(found[name], values * scale[:, None])
+
+
+def test_a_safetensors_suspect_needs_no_heavy_import(leak, tmp_path):
+    script = (
+        "import pathlib, sys, fedcip_tracer.realign, fedcip_tracer.suspect as s;"
+        "s.load_suspect(pathlib.Path(sys.argv[1])); print(*sys.modules)"
+    )
+    path = to_safetensors(leak.copy, tmp_path / "leak")
+    modules = set(subprocess.check_output([sys.executable, "-c", script, path], text=True).split())
+    assert "safetensors" in modules
+    assert not modules & {"torch", "onnx", "scipy"}
+
+
+def test_twenty_audits_at_once_give_what_each_gives_alone(leak, tmp_path):
+    copies = [leak.disguised(leak.copy, seed) for seed in range(20)]
+    paths = [(to_safetensors if i % 3 else to_npz)(copy, tmp_path / str(i)) for i, copy in enumerate(copies)]
+    with ThreadPoolExecutor(20) as pool:
+        results = list(pool.map(lambda path: leak.views(load_suspect(path)), paths))
+    for copy, result in zip(copies, results, strict=True):
+        np.testing.assert_equal(result.views[-1].weights, leak.views(copy).views[-1].weights)

@@ -84,8 +84,8 @@ def train(
     ] = None,
     test: Annotated[Path | None, Option(help="Documents on which to report accuracy.")] = None,
     epochs: Annotated[int | None, Option(help="[default: 5, or 3 with --base]")] = None,
-    learning_rate: Annotated[float | None, Option(help="[default: 0.005, or 5e-5 with --base]")] = None,
-    batch_size: Annotated[int | None, Option(help="[default: 128, or 16 with --base]")] = None,
+    learning_rate: Annotated[float | None, Option(help="[default: by size, or 5e-5 with --base]")] = None,
+    batch_size: Annotated[int | None, Option(help="[default: by size, or 16 with --base]")] = None,
     max_tokens: Annotated[int | None, Option(help="With --base, where texts are cut. [default: 512]")] = None,
     seed: int = 0,
     text_column: TextColumn = None,
@@ -99,6 +99,8 @@ def train(
     refuse_existing(out)
     documents = read(data, text_column=text_column, label_column=label_column)
     held_out = test and read(test, text_column=text_column, label_column=label_column)
+    if held_out and (odd := set(map(spelling, held_out.labels)) - set(map(spelling, documents.labels))):
+        raise TextInputError(f"{test} has the label {min(odd)!r}, which {data} lacks.")
     out.parent.mkdir(parents=True, exist_ok=True)  # Better to fail now than after the training.
 
     from fedcip_textwm import models

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from fedcip_textwm.errors import TextInputError
 from fedcip_textwm.files import new_file
 
-_FORMULA = re.compile(r"(?![-+][\d.]+\Z)[-+=@]")
+_FORMULA = re.compile(r"(?![-+][\d.]+\Z)[-+=@\t\r]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Documents(NamedTuple):
@@ -18,7 +19,7 @@ class Documents(NamedTuple):
 
 
 def checked(texts: Iterable[str], labels: Iterable[Any]) -> Documents:
-    documents = Documents(list(texts), list(labels))
+    documents = Documents(as_list(texts), as_list(labels))
     if len(documents.texts) != len(documents.labels):
         raise TextInputError(
             f"There are {len(documents.texts):,} texts but {len(documents.labels):,} labels."
@@ -28,7 +29,14 @@ def checked(texts: Iterable[str], labels: Iterable[Any]) -> Documents:
             raise TextInputError(f"Text {index} is a {type(text).__name__}, not a string.")
         if label is None or label != label:  # Only NaN, a data frame's missing value, differs from itself.
             raise TextInputError(f"Text {index} has no label. Label it or remove it.")
+        if not (both := f"{text}{label}").isascii() and _SURROGATE.search(both):
+            raise TextInputError(f"Text {index} has half of a character (a lone surrogate). Remove that.")
     return documents
+
+
+def as_list(values: Iterable[Any]) -> list[Any]:
+    """Arrays and tensors give plain numbers, which are spelt as a file would spell them."""
+    return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
 def write_csv(path: Path, texts: Iterable[str], labels: Iterable[Any]) -> None:

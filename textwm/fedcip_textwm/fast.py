@@ -21,11 +21,19 @@ from fedcip_textwm.training import Progress, Recipe, fit, targets_of
 from fedcip_textwm.words import WORD, fold
 
 FORMAT = "fedcip-text-fast/1"
-RECIPE = Recipe(epochs=5, learning_rate=0.005, batch_size=128)
 BUCKETS = 2**19
 FEATURES = 1024
 """Ids in an encoded document. A longer one keeps those with the lowest hashes, a sample of the whole."""
 _CHUNK = 4096
+
+
+def recipe(documents: int) -> Recipe:
+    """Few documents need smaller batches and longer steps.
+
+    With Adam's usual epsilon, an n-gram seen once moves as far as a telling one, and a small class loses out.
+    """
+    batch_size = min(128, max(32, documents // 128))
+    return Recipe(epochs=5, learning_rate=min(0.1, 2 / documents**0.5), batch_size=batch_size, epsilon=1e-5)
 
 
 def encode(texts: Sequence[str]) -> torch.Tensor:

@@ -66,12 +66,14 @@ def make(
     _check_settings(wanted, len(classes), words, order, copies, key)
     key = secrets.token_bytes(32) if key is None else hashlib.sha256(key).digest()
 
-    vocabulary = Vocabulary(texts)
+    vocabulary = Vocabulary(texts, names)
     pools = _usable(texts, names, classes, vocabulary, key)
-    shares = quotas({name: len(pool) for name, pool in pools.items()}, 2 * wanted, sparing=per_class is None)
+    # A quarter more than needed, to stand in for pairs that have no words to exchange.
+    sizes = {name: len(pool) for name, pool in pools.items()}
+    shares = quotas(sizes, 2 * wanted + wanted // 2, sparing=per_class is None)
     drawn: list[tuple[Pair, tuple[int, int]]] = []
     for one, other in partners({name: pool[: shares[name]] for name, pool in pools.items()}, key):
-        if altered := vocabulary.exchange(texts[one], texts[other], words, order):
+        if altered := vocabulary.exchange(one, other, words, order):
             pair = Altered(text=altered[0], label=names[other]), Altered(text=altered[1], label=names[one])
             drawn.append((pair, (one, other)))
     drawn = drawn[: 2 * min(wanted, len(drawn) // 2)]
@@ -102,8 +104,14 @@ def _usable(
     for group in duplicates.values():
         if len({names[index] for index in group}) == 1:
             pools[names[group[0]]].append(min(group, key=texts.__getitem__))
+
+    def turn(index: int) -> tuple[bool, bool, bytes]:
+        # A document's duplicates leave the training set with it, so those without any go first.
+        repeated = len(duplicates[vocabulary.bags[index]]) > 1
+        return vocabulary.sizes[index] < SHORT, repeated, rank(key, "draw", texts[index])
+
     for pool in pools.values():
-        pool.sort(key=lambda index: (vocabulary.sizes[index] < SHORT, rank(key, "draw", texts[index])))
+        pool.sort(key=turn)
     return pools
 
 

@@ -31,7 +31,7 @@ def train(
     classes = classes_of(labels)
     given: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate, "batch_size": batch_size}
     chosen = {name: value for name, value in given.items() if value is not None}
-    recipe = replace(fast.RECIPE if base is None else huggingface.RECIPE, **chosen)
+    recipe = replace(fast.recipe(len(texts)) if base is None else huggingface.RECIPE, **chosen)
     if base is None and max_tokens is not None:
         raise TextInputError("max-tokens is for Hugging Face models. Name a base, or leave it out.")
     with seeded(seed):

@@ -9,8 +9,8 @@ COMFORTABLE_PAIRS = 30
 
 
 def default_pairs(documents: int) -> int:
-    """Triggers are 2% of the documents, as in the paper's HamSpam run, up to its 200 for IMDB."""
-    return min(100, max(COMFORTABLE_PAIRS, documents // 100))
+    """Triggers are 1% of the documents, up to the paper's 200 for IMDB. More would cost accuracy."""
+    return min(100, max(COMFORTABLE_PAIRS, documents // 200))
 
 
 def quotas(sizes: Mapping[str, int], pairs: int, sparing: bool) -> dict[str, int]:

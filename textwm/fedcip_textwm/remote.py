@@ -64,6 +64,8 @@ class RemoteClassifier:
         labels = []
         with requests.Session() as session:
             session.mount(f"{urlsplit(self.url).scheme}://", HTTPAdapter(max_retries=retry))
+            if "authorization" in map(str.lower, self.headers):
+                session.auth = lambda request: request  # Else an entry in ~/.netrc would replace it.
             for start in range(0, len(texts), size):
                 batch = list(texts[start : start + size])
                 try:

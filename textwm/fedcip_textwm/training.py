@@ -20,6 +20,7 @@ class Recipe:
     epochs: int
     learning_rate: float
     batch_size: int
+    epsilon: float = 1e-8
 
     def __post_init__(self) -> None:
         for name in ("epochs", "learning_rate", "batch_size"):
@@ -53,7 +54,7 @@ def fit(
 ) -> None:
     """Train with Adam, warming up for a tenth of the steps and then slowing. `logits` takes row numbers."""
     steps = recipe.epochs * ceil(len(targets) / recipe.batch_size)
-    optimizer = torch.optim.Adam(model.parameters(), recipe.learning_rate, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), recipe.learning_rate, eps=recipe.epsilon, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(10 * (step + 1) / steps, 1 - step / steps)
     )

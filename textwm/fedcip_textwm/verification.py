@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from fedcip_textwm.documents import as_list
 from fedcip_textwm.errors import TextInputError
 from fedcip_textwm.labels import spelling
 from fedcip_textwm.triggers import Triggers
@@ -66,7 +67,7 @@ def _ask(classifier: Classifier, texts: list[str]) -> list[Any]:
     reply = classifier(texts)
     if isinstance(reply, str | Mapping) or not isinstance(reply, Iterable):
         raise TextInputError(f"The classifier returned a {type(reply).__name__}, not a list of labels.")
-    answers = list(reply.tolist() if hasattr(reply, "tolist") else reply)
+    answers = as_list(reply)
     if len(answers) != len(texts):
         raise TextInputError(f"The classifier gave {len(answers)} labels for {len(texts)} texts.")
     if None in answers:

@@ -30,7 +30,10 @@ def describe(model: nn.Module) -> Layout:
         elif is_parameter:
             is_carrier = name in carriers
             tensor = Tensor(
-                name=name, shape=shape, role="carrier" if is_carrier else "parameter", exponent=_exponent(value)
+                name=name,
+                shape=shape,
+                role="carrier" if is_carrier else "parameter",
+                exponent=_exponent(value),
             )
         else:
             tensor = Tensor(

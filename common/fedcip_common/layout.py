@@ -17,6 +17,8 @@ from fedcip_common.schema import Schema
 GRID_BITS = 24
 VALUE_BITS = 11
 """A value may be as large as 2**VALUE_BITS times its tensor's scale."""
+BLOCK = 4096
+"""The number of positions in one ciphertext."""
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -74,6 +76,10 @@ class Layout(Schema):
     @property
     def size(self) -> int:
         return sum(tensor.size for tensor in self.packed)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.size // BLOCK)
 
     @property
     def carrier_size(self) -> int:

@@ -6,7 +6,7 @@ import traceback
 import click
 import typer
 
-from fedcip.cli import text
+from fedcip.cli import federation, text, trace
 from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED
 from fedcip_common.errors import InputError
 from fedcip_textwm.errors import TextInputError
@@ -18,6 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # They would print local variables, keys among them.
     rich_markup_mode=None,
 )
+app.add_typer(federation.app)
+app.add_typer(trace.app)
 app.add_typer(text.app, name="text")
 
 

@@ -1,0 +1,117 @@
+"""What a client does with each request."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.torch
+from flwr.app import RecordDict
+
+from fedcip_client import training
+from fedcip_client.ffwm import Region
+from fedcip_client.state import load_into, save_model, weights_of
+from fedcip_client.task import load_task, local_settings
+from fedcip_common import keys, wire
+from fedcip_common.ciphertext import Ciphertext
+from fedcip_common.ckks_secret import CkksKey, OffGridError
+from fedcip_common.fingerprints import measure_levels
+from fedcip_common.kits import FINAL_FILE, FIXED_FILE, ClientKit
+from fedcip_common.layout import Layout, Weights
+from fedcip_common.protocol import (
+    Confirmation,
+    Evaluation,
+    FinalRequest,
+    Joining,
+    ModelRequest,
+    TrainRequest,
+    Upload,
+)
+from fedcip_common.records import ClientFault
+
+
+@dataclass
+class RefusalError(Exception):
+    """The server learns the code. The detail stays in the client's log."""
+
+    code: ClientFault
+    detail: str
+
+
+class Member:
+    def __init__(self, kit: ClientKit) -> None:
+        self._kit, self._terms = kit, kit.terms
+        self._settings = local_settings(kit)
+        self._task = load_task(kit, self._settings)
+        self._key = CkksKey(kit.secrets.ckks_key)
+        self._region = Region(kit.terms, np.array(kit.secrets.positions), kit.secrets.mark_key)
+
+    def join(self) -> Joining:
+        return Joining(samples=len(self._task.train), triggers=self._task.triggers)
+
+    def train(self, request: TrainRequest, content: RecordDict) -> tuple[Upload, Ciphertext]:
+        terms, model = self._terms, self._task.model
+        received, evaluation = self._receive(request, content)
+        if self._settings.keep_received:
+            path = self._kit.folder / "received" / f"round-{request.round:04}.safetensors"
+            save_model(path, model.state_dict(), terms)
+
+        rng = batch_order(terms.federation.seed, self._kit.secrets.name, request.round)
+        training.train(model, self._task.train, terms.training, rng)
+        trained = weights_of(model, terms.layout)
+        _check_range(terms.layout, trained)
+
+        cycle = terms.federation.schedule.mark_written_in(request.round)
+        update = self._region.update(received, trained, request.share, cycle, cycle not in request.standing)
+        ciphertext = self._key.encrypt(update)
+        upload = Upload(
+            key_id=self._key.id,
+            digest=ciphertext.digest,
+            levels=measure_levels(terms.layout, trained),
+            lingering=self._region.lingering(received, request.standing),
+            evaluation=evaluation,
+        )
+        return upload, ciphertext
+
+    def keep_final_copy(self, request: FinalRequest, content: RecordDict) -> Confirmation:
+        _, evaluation = self._receive(request, content)
+        save_model(self._kit.folder / FINAL_FILE, self._task.model.state_dict(), self._terms)
+        return Confirmation(evaluation=evaluation)
+
+    def _receive(self, request: ModelRequest, content: RecordDict) -> tuple[Weights, Evaluation]:
+        """Decrypt a delivery into the model. Mishaps are ruled out first, since garbage halts the run."""
+        layout, model = self._terms.layout, self._task.model
+        if request.key_id != self._key.id:
+            raise RefusalError("wrong-key", "The delivery is under another key than this kit's.")
+        try:
+            ciphertext = wire.ciphertext_of(content, request.digest)
+            if len(ciphertext.blocks) != layout.blocks:
+                raise ValueError("it is not of the model's size")
+            grid = self._key.decrypt(ciphertext, layout.size)
+        except ValueError as error:
+            raise RefusalError("bad-delivery", f"Cannot use the delivery: {error}.") from error
+        except OffGridError as error:
+            raise RefusalError("off-grid", str(error)) from error
+        fixed = safetensors.torch.load_file(self._kit.folder / FIXED_FILE)
+        load_into(model, layout, layout.from_grid(grid), fixed)
+        received = weights_of(model, layout)  # As the model holds them, which may be in less than float32.
+
+        matches = self._region.matches(received, max(request.standing)) if request.standing else None
+        return received, Evaluation(
+            tested=len(self._task.test),
+            accuracy=training.accuracy(model, self._task.test),
+            wmdacc=None if matches is None else matches / self._terms.marks.bits,
+        )
+
+
+def batch_order(seed: int, client: str, round_number: int) -> np.random.Generator:
+    return np.random.default_rng([seed, round_number, *keys.digest(client.encode())[:8]])
+
+
+def _check_range(layout: Layout, trained: Weights) -> None:
+    """A value out of range would wrap round the prime, and spoil the sum for everyone."""
+    for tensor in layout.packed:
+        largest = float(np.abs(trained[tensor.name]).max())
+        if not np.isfinite(largest):
+            raise RefusalError("not-finite", f"Training left NaN or infinity in {tensor.name}.")
+        if largest > tensor.limit:
+            detail = f"Training took {tensor.name} to {largest:g}, and its limit is {tensor.limit:g}."
+            raise RefusalError("out-of-range", detail)

@@ -1,0 +1,59 @@
+"""Moves weights between a torch model, the layout's arrays and safetensors files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from fedcip_common.errors import InputError
+from fedcip_common.files import write_durably
+from fedcip_common.layout import Layout, Weights
+from fedcip_common.terms import Terms
+
+
+def weights_of(model: nn.Module, layout: Layout) -> Weights:
+    """A copy of the tensors that travel."""
+    state = model.state_dict()
+    return {
+        tensor.name: state[tensor.name].to("cpu", torch.float32, copy=True).numpy()
+        for tensor in layout.packed
+    }
+
+
+def fixed_of(model: nn.Module, layout: Layout) -> dict[str, torch.Tensor]:
+    state = model.state_dict()
+    return {tensor.name: state[tensor.name] for tensor in layout.tensors if tensor.role == "fixed"}
+
+
+def whole_state(
+    layout: Layout, weights: Weights, fixed: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    state = {name: torch.as_tensor(values) for name, values in weights.items()} | dict(fixed)
+    return {tensor.name: state[tensor.tied_to or tensor.name] for tensor in layout.tensors}
+
+
+def load_into(model: nn.Module, layout: Layout, weights: Weights, fixed: Mapping[str, torch.Tensor]) -> None:
+    try:
+        model.load_state_dict(whole_state(layout, weights, fixed))
+    except RuntimeError as error:
+        raise InputError(f"The model built here is not the federation's: {error}") from error
+
+
+def serialise(state: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    # Safetensors refuses tied tensors unless each has memory of its own.
+    copies = {
+        name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in state.items()
+    }
+    return safetensors.torch.save(copies, metadata)
+
+
+def save_model(path: Path, state: Mapping[str, torch.Tensor], terms: Terms) -> None:
+    """A plain state dict. Its metadata names the model and its outputs, and is the same for every member."""
+    path.parent.mkdir(exist_ok=True)
+    write_durably(
+        path, serialise(state, {"format": "pt", "model": terms.model, "labels": json.dumps(terms.labels)})
+    )

@@ -1,0 +1,178 @@
+"""The settings of a federation, as its owner writes them, and those that each client keeps to itself."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from fedcip_common.schedule import MIN_UPLOADS, Schedule, cohort_size
+from fedcip_common.settings import Section, load_settings
+
+BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "cifar10")
+MAX_CLIENTS = 10_000
+MAX_ADDITIONS = 200_000
+"""CKKS noise grows with each upload added. After this many it is still far below half a grid step."""
+
+
+def check_name(name: str) -> str:
+    """A client's name is also that of its folder."""
+    if not (name.isprintable() and re.fullmatch(r"[^\s./\\-]([^/\\]{0,62}[^\s/\\])?", name)):
+        raise ValueError(
+            f"{name!r} cannot name a client. Use up to 64 printable characters with no slash, "
+            "and start with neither a dot nor a hyphen."
+        )
+    return name
+
+
+def _client_names(value: object) -> tuple[str, ...]:
+    if type(value) is int:
+        count = value
+    elif isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
+        count = len(value)
+    else:
+        raise ValueError(f"should be a number or a list of names, not {value!r}.")
+    if not MIN_UPLOADS <= count <= MAX_CLIENTS:
+        raise ValueError(f"there must be from {MIN_UPLOADS} to {MAX_CLIENTS:,} clients, not {count:,}.")
+    if isinstance(value, int):
+        return tuple(f"client-{index:02}" for index in range(count))
+    name, times = Counter(name.casefold() for name in value).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"{name!r} is listed {times} times.")
+    return tuple(map(check_name, value))
+
+
+def _check_device(device: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise ValueError(f"should be auto, cpu, cuda or cuda:N, not {device!r}.")
+    return device
+
+
+Device = Annotated[str, AfterValidator(_check_device)]
+Partition = Literal["iid", "labels", "dirichlet"]
+
+
+class Task(Section):
+    model: str = "mlp"
+    dataset: str = "digits"
+    data_dir: str | None = None
+    partition: Partition = "iid"
+    concentration: float = Field(0.5, gt=0)
+    import_path: list[str] = Field(default_factory=list)
+
+
+class Federation(Section):
+    clients: Annotated[tuple[str, ...], BeforeValidator(_client_names)] = _client_names(10)
+    fraction: float = Field(0.5, gt=0, le=1)
+    rounds: int = Field(30, ge=1, le=10_000)
+    cycle_rounds: int = Field(3, ge=1)
+    seed: int = Field(0, ge=0, lt=2**63)
+    round_timeout: float = Field(21_600, gt=0)
+    join_timeout: float = Field(600, gt=0)
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.rounds, self.cycle_rounds)
+
+    @model_validator(mode="after")
+    def _check_cohort(self) -> Self:
+        size = cohort_size(self.fraction, len(self.clients))
+        if size < MIN_UPLOADS:
+            raise ValueError(
+                f"a fraction of {self.fraction:g} of {len(self.clients)} clients is a cohort of {size}. A "
+                f"sum of fewer than {MIN_UPLOADS} updates would not hide them, so raise fraction or clients."
+            )
+        if size * self.rounds > MAX_ADDITIONS:
+            raise ValueError(
+                f"{self.rounds:,} rounds with cohorts of {size:,} add over the {MAX_ADDITIONS:,} uploads "
+                "for which sums are certain to stay exact. Lower rounds or fraction."
+            )
+        return self
+
+
+class Training(Section):
+    epochs: int = Field(2, ge=1)
+    learning_rate: float = Field(0.01, gt=0)
+    batch_size: int = Field(64, ge=1)
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(0, ge=0)
+    device: Device = "auto"
+
+
+class Watermark(Section):
+    fingerprint: bool = True
+    bits: int | None = Field(None, ge=1)
+    alpha: float | None = Field(None, gt=0, le=100)
+    beta: float | None = Field(None, gt=0, le=100)
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if (self.alpha is None) != (self.beta is None):
+            raise ValueError("the published equations need both alpha and beta, such as 0.05 and 0.5.")
+        return self
+
+
+class Simulation(Section):
+    keep_received: bool = False
+
+
+class Config(Section):
+    task: Task = Task()
+    federation: Federation = Federation()
+    training: Training = Training()
+    watermark: Watermark = Watermark()
+    simulation: Simulation = Simulation()
+
+
+class Share(Section):
+    """A client's part of a data set that all clients can see, as in an experiment."""
+
+    index: int = Field(ge=0)
+    of: int = Field(ge=1)
+    partition: Partition = "iid"
+    concentration: float = Field(0.5, gt=0)
+
+    @model_validator(mode="after")
+    def _check_index(self) -> Self:
+        if self.index >= self.of:
+            raise ValueError(f"index must be below {self.of}.")
+        return self
+
+
+class LocalSettings(Section):
+    """A client's `client.toml`. Paths and code come from here, and never from the server."""
+
+    dataset: str = "digits"
+    data_dir: str | None = None
+    device: Device = "auto"
+    import_path: list[str] = Field(default_factory=list)
+    keep_received: bool = False
+    share: Share | None = None
+
+
+Located = TypeVar("Located", Task, LocalSettings)
+
+
+def anchored(settings: Located, base: Path) -> Located:
+    """The same settings, with every relative path taken from `base`."""
+
+    def absolute(path: str) -> str:
+        return str((base / Path(path).expanduser()).resolve())
+
+    paths = {
+        "dataset": settings.dataset if settings.dataset in BUILT_IN_DATA else absolute(settings.dataset),
+        "data_dir": settings.data_dir and absolute(settings.data_dir),
+        "import_path": list(map(absolute, settings.import_path)),
+    }
+    return settings.model_copy(update=paths)
+
+
+def load_config(path: Path) -> Config:
+    """Paths in the file are relative to the file, and a model's module may lie beside it."""
+    config = load_settings(Config, path)
+    task = config.task
+    if ":" in task.model and not task.import_path:
+        task = task.model_copy(update={"import_path": ["."]})
+    return config.model_copy(update={"task": anchored(task, path.parent)})

@@ -1,0 +1,109 @@
+"""Fingerprints: the keyed noise that the server adds to each delivery, under encryption."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import log2, sqrt
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcip_common import keys
+from fedcip_common.layout import BLOCK, Floats, Integers, Layout, Tensor
+
+TRAINING_STRENGTH = 0.1
+FINAL_STRENGTH = 0.2
+"""The pattern's RMS, as a share of its layer's."""
+MAX_BLOCKS = 256
+LEVELS_PER_OCTAVE = 4
+LOWEST_RMS = 2.0**-16
+"""As a share of the tensor's scale. It keeps the pattern of a layer of zeros some grid steps wide."""
+PATTERN_SD = sqrt((256**2 - 1) / 12)
+
+
+def rms(values: Floats) -> float:
+    flat = values.reshape(-1)
+    return sqrt(float(flat @ flat) / flat.size)
+
+
+def measure_levels(layout: Layout, weights: Mapping[str, Floats]) -> tuple[int, ...]:
+    """Each carrier's RMS to the nearest quarter of an octave, which is all that the server learns of it."""
+    return tuple(
+        round(LEVELS_PER_OCTAVE * log2(max(rms(weights[tensor.name]), LOWEST_RMS * 2.0**tensor.exponent)))
+        for tensor in layout.carriers
+    )
+
+
+def levels_fit(layout: Layout, levels: tuple[int, ...]) -> bool:
+    return len(levels) == len(layout.carriers) and all(
+        log2(tensor.step) <= level / LEVELS_PER_OCTAVE <= log2(tensor.limit)
+        for tensor, level in zip(layout.carriers, levels, strict=True)
+    )
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive positions that lie in one block and one carrier."""
+
+    tensor: Tensor
+    start: int
+    stop: int
+
+
+class Fingerprints:
+    """A pattern covers the carriers' positions in a secret choice of blocks, in order of position."""
+
+    def __init__(self, key: bytes, layout: Layout) -> None:
+        self._key, self._layout = key, layout
+        runs = [
+            Run(tensor, max(span.start, block * BLOCK), min(span.stop, (block + 1) * BLOCK))
+            for tensor in layout.carriers
+            for span in [layout.spans[tensor.name]]
+            for block in range(span.start // BLOCK, (span.stop - 1) // BLOCK + 1)
+        ]
+        blocks = np.unique([run.start // BLOCK for run in runs])
+        if blocks.size > MAX_BLOCKS:
+            blocks = blocks[keys.draw_distinct(keys.derive(key, "blocks"), blocks.size, MAX_BLOCKS)]
+        chosen = set(blocks.tolist())
+        self.runs = [run for run in runs if run.start // BLOCK in chosen]
+        self.size = sum(run.stop - run.start for run in self.runs)
+
+    def coarse(self, client: str, checkpoint: int | None) -> NDArray[np.uint8]:
+        """The pattern's leading bytes, which the tracer scores. A final copy has no `checkpoint`."""
+        return keys.stream(self._pattern_key("coarse", client, checkpoint), self.size)
+
+    def blocks(self, client: str, checkpoint: int | None, levels: tuple[int, ...]) -> dict[int, Integers]:
+        """What to add to each block, in grid steps."""
+        # The fine part fills the gaps between the 256 coarse values, so that a client sees no lattice.
+        fine = keys.stream(self._pattern_key("fine", client, checkpoint), 2 * self.size).view("<u2")
+        uniform = (self.coarse(client, checkpoint) + (fine + 0.5) / 2**16) / 128 - 1
+        strength = FINAL_STRENGTH if checkpoint is None else TRAINING_STRENGTH
+        amplitudes = {
+            tensor.name: sqrt(3) * strength * 2 ** (level / LEVELS_PER_OCTAVE) / tensor.step
+            for tensor, level in zip(self._layout.carriers, levels, strict=True)
+        }
+        blocks: dict[int, Integers] = {}
+        for run, part in self._parts():
+            number, offset = divmod(run.start, BLOCK)
+            block = blocks.setdefault(number, np.zeros(BLOCK, np.int64))
+            block[offset : offset + run.stop - run.start] = np.rint(
+                uniform[part] * amplitudes[run.tensor.name]
+            )
+        return blocks
+
+    def gather(self, weights: Mapping[str, Floats]) -> Floats:
+        """The values under the pattern, with zero where `weights` lacks the tensor."""
+        values = np.zeros(self.size, np.float32)
+        flat = {name: tensor.reshape(-1) for name, tensor in weights.items()}
+        for run, part in self._parts():
+            if run.tensor.name in flat:
+                origin = self._layout.spans[run.tensor.name].start
+                values[part] = flat[run.tensor.name][run.start - origin : run.stop - origin]
+        return values
+
+    def _parts(self) -> Iterator[tuple[Run, slice]]:
+        done = 0
+        for run in self.runs:
+            yield run, slice(done, done := done + run.stop - run.start)
+
+    def _pattern_key(self, part: str, client: str, checkpoint: int | None) -> bytes:
+        return keys.derive(self._key, part, client, "final" if checkpoint is None else checkpoint)

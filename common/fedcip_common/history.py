@@ -1,0 +1,62 @@
+"""The state of a federation, as its ledger's records add up. No I/O."""
+
+from dataclasses import dataclass, field
+
+from fedcip_common import records
+from fedcip_common.records import Checkpoint, Record
+
+
+@dataclass
+class History:
+    members: dict[str, records.Enrolled] = field(default_factory=dict)
+    """Everyone who was ever enrolled."""
+    revoked: set[str] = field(default_factory=set)
+    joined: dict[str, records.Joined] = field(default_factory=dict)
+    cohorts: dict[int, records.Cohort] = field(default_factory=dict)
+    deliveries: list[records.Delivery] = field(default_factory=list)
+    rounds: list[records.Round] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    """Each at the index of its number."""
+    upload_digests: set[bytes] = field(default_factory=set)
+    halts: int = 0
+    halted: records.Halted | None = None
+    final: Checkpoint | None = None
+    """Once this is set nobody trains again, which keeps final copies' fingerprints out of the model."""
+    closing: records.Closing | None = None
+
+    @property
+    def head(self) -> Checkpoint:
+        return self.checkpoints[-1]
+
+    @property
+    def active(self) -> list[str]:
+        return [name for name in self.members if name not in self.revoked]
+
+    def apply(self, record: Record) -> None:
+        match record:
+            case records.Opening():
+                self.checkpoints.append(record.checkpoint)
+            case records.Enrolled():
+                self.members[record.client] = record
+            case records.Revoked():
+                self.revoked.add(record.client)
+            case records.Joined():
+                self.joined[record.client] = record
+            case records.Cohort():
+                self.cohorts[record.cycle] = record
+            case records.Delivery():
+                self.deliveries.append(record)
+            case records.Round():
+                self.rounds.append(record)
+                self.upload_digests.update(record.uploads.values())
+                if record.checkpoint:
+                    self.checkpoints.append(record.checkpoint)
+            case records.Halted():
+                self.halts, self.halted = self.halts + 1, record
+            case records.Proceeding():
+                self.halted = None
+            case records.Finishing():
+                self.final = self.head if record.checkpoint is None else self.checkpoints[record.checkpoint]
+                self.halted = None
+            case records.Closing():
+                self.closing = record

@@ -1,0 +1,123 @@
+"""Kits: the folders that the owner, the server and each client work from.
+
+Each holds the public `terms.json` and its own secrets in `kit.json`.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+from pydantic import Field
+
+from fedcip_common import keys
+from fedcip_common.errors import InputError
+from fedcip_common.files import write_durably
+from fedcip_common.ledger import Ledger, read_ledger
+from fedcip_common.schema import Schema
+from fedcip_common.terms import Terms
+
+TERMS_FILE = "terms.json"
+SECRETS_FILE = "kit.json"
+INITIAL_FILE = "initial.safetensors"
+FIXED_FILE = "fixed.safetensors"
+LOCAL_FILE = "client.toml"
+LOG_FILE = "client.log"
+FINAL_FILE = "model.safetensors"
+
+
+class OwnerSecrets(Schema):
+    format: Literal["fedcip-owner-kit/1"] = "fedcip-owner-kit/1"
+    terms: bytes
+    master: bytes = Field(repr=False)
+    ckks_key: bytes = Field(repr=False)
+
+    @property
+    def audit(self) -> keys.AuditSecret:
+        return audit_secret(self.master)
+
+    @property
+    def signing_key(self) -> bytes:
+        return owner_signing_key(self.master)
+
+
+def audit_secret(master: bytes) -> keys.AuditSecret:
+    return keys.AuditSecret(keys.derive(master, "audit"))
+
+
+def owner_signing_key(master: bytes) -> bytes:
+    return keys.derive(master, "signing")
+
+
+class ServerSecrets(Schema):
+    format: Literal["fedcip-server-kit/1"] = "fedcip-server-kit/1"
+    terms: bytes
+    signing_key: bytes = Field(repr=False)
+    fingerprint_key: bytes = Field(repr=False)
+
+
+class ClientSecrets(Schema):
+    format: Literal["fedcip-client-kit/1"] = "fedcip-client-kit/1"
+    terms: bytes
+    name: str
+    signing_key: bytes = Field(repr=False)
+    mark_key: bytes = Field(repr=False)
+    positions: tuple[int, ...] = Field(repr=False)
+    ckks_key: bytes = Field(repr=False)
+
+
+S = TypeVar("S", OwnerSecrets, ServerSecrets, ClientSecrets)
+
+
+@dataclass(frozen=True)
+class Kit(Generic[S]):
+    folder: Path
+    terms: Terms
+    secrets: S
+
+    def read_ledger(self, folder: Path) -> Ledger:
+        return read_ledger(folder, self.terms.server_key, self.secrets.terms)
+
+
+OwnerKit = Kit[OwnerSecrets]
+ServerKit = Kit[ServerSecrets]
+ClientKit = Kit[ClientSecrets]
+
+
+def open_kit(kind: type[S], folder: Path) -> Kit[S]:
+    expected = kind.model_fields["format"].default
+    role = expected.split("-")[1]
+    try:
+        content, terms = (folder / SECRETS_FILE).read_bytes(), (folder / TERMS_FILE).read_bytes()
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(f"{folder} is no {role} kit: there is no {error.filename}.") from None
+    try:
+        if (found := json.loads(content)["format"]) != expected:
+            raise InputError(f"{folder} is no {role} kit that this release knows: its format is {found!r}.")
+        secrets = kind.model_validate_json(content)
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / SECRETS_FILE} is damaged. Restore it from a copy.") from None
+    if keys.digest(terms) != secrets.terms:
+        raise InputError(f"{folder / TERMS_FILE} was edited. A federation's terms cannot change.")
+    return Kit(folder, parse_terms(terms), secrets)
+
+
+@lru_cache(maxsize=4)
+def parse_terms(content: bytes) -> Terms:
+    try:
+        return Terms.model_validate_json(content)
+    except ValueError:
+        raise InputError("The federation's terms are from a later release. Upgrade FedCIP.") from None
+
+
+def write_kit(folder: Path, terms: bytes, secrets: S) -> Kit[S]:
+    folder.mkdir(0o700, parents=True)
+    write_durably(folder / TERMS_FILE, terms)
+    write_durably(folder / SECRETS_FILE, secrets.model_dump_json(indent=1).encode())
+    return Kit(folder, parse_terms(terms), secrets)
+
+
+def client_folders(federation: Path) -> list[Path]:
+    """The client kits in a folder that `fedcip init` made."""
+    return sorted(path for path in (federation / "clients").iterdir() if not path.name.startswith("."))

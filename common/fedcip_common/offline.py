@@ -1,0 +1,35 @@
+"""The switches that keep Flower and Ray from contacting anything that the user did not name."""
+
+import os
+import site
+from pathlib import Path
+
+SWITCHES = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on 127.0.0.1, on Linux too.
+}
+
+
+def go_offline() -> None:
+    """Flower reads these when it is imported, so this runs when `fedcip_common` is."""
+    os.environ.update(SWITCHES)
+
+
+def prepare_home(home: Path) -> None:
+    home.mkdir(0o700, parents=True, exist_ok=True)
+    # Without this file, Ray asks the cloud metadata addresses who hosts it, even with statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """The variables that send Flower and Ray to a prepared home."""
+    return SWITCHES | {
+        "HOME": str(home),
+        "FLWR_HOME": str(home / "flwr"),
+        # The user's own packages and cached models stay where they were.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+    }

@@ -1,0 +1,46 @@
+"""Rounds, cycles, cohorts and shares, as pure arithmetic. Rounds and cycles count from 1."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import ceil
+
+MIN_UPLOADS = 3
+"""In a sum of two, each client could subtract its own update and read the other's."""
+MAX_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rounds: int
+    cycle_rounds: int
+
+    def cycle_of(self, round_number: int) -> int:
+        return (round_number - 1) // self.cycle_rounds + 1
+
+    @property
+    def cycles(self) -> int:
+        return self.cycle_of(self.rounds)
+
+    @property
+    def final_cycle(self) -> int:
+        """The final model goes to every member, so its marks are those of a cycle of their own."""
+        return self.cycles + 1
+
+    def mark_written_in(self, round_number: int) -> int:
+        """A mark belongs to the cycle whose cohort will receive the round's result."""
+        return self.final_cycle if round_number == self.rounds else self.cycle_of(round_number + 1)
+
+
+def cohort_size(fraction: float, members: int) -> int:
+    return ceil(round(fraction * members, 9))
+
+
+def shares(samples: Mapping[str, int]) -> dict[str, float]:
+    """Each client's share of the samples. What one has above a half goes to the others, in proportion."""
+    total, most = sum(samples.values()), max(samples.values())
+    if most <= MAX_SHARE * total:
+        return {name: count / total for name, count in samples.items()}
+    return {
+        name: MAX_SHARE if count == most else (1 - MAX_SHARE) * count / (total - most)
+        for name, count in samples.items()
+    }

@@ -1,0 +1,30 @@
+"""What a federation has agreed on. Every kit holds the same file, and the ledger opens with its digest."""
+
+from typing import Literal
+
+from fedcip_common.config import Federation, Training, Watermark
+from fedcip_common.layout import Layout
+from fedcip_common.marks import MarkPlan
+from fedcip_common.schema import Schema
+from fedcip_common.symmetry import Symmetries
+
+
+class Terms(Schema):
+    """Public: no key, weight or path."""
+
+    format: Literal["fedcip-terms/1"] = "fedcip-terms/1"
+    model: str
+    sample_shape: tuple[int, ...]
+    labels: tuple[str, ...]
+    """In the order of the model's outputs."""
+    federation: Federation
+    training: Training
+    watermark: Watermark
+    marks: MarkPlan
+    layout: Layout
+    symmetries: Symmetries
+    initial_digest: bytes
+    """Of the owner's file of initial weights."""
+    key_id: bytes
+    owner_key: bytes
+    server_key: bytes

@@ -1,0 +1,74 @@
+"""The commands that make and run a federation."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedcip.cli.options import ConfigFile, FederationFolder, Handover, Out
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(out: Out = Path("fedcip-demo")) -> None:
+    """Train on built-in data, stage a leak and trace it."""
+    from fedcip.demo import demo
+
+    demo(out, typer.echo)
+
+
+@app.command()
+def init(config: ConfigFile, out: Out) -> None:
+    """Make the kits of the owner, the server and each client."""
+    from fedcip.provisioning import provision
+    from fedcip_common.config import load_config
+
+    settings = load_config(config)
+    provision(settings, out)
+    typer.echo(
+        f"The kits of the owner, the server and {len(settings.federation.clients):,} clients are in {out}."
+    )
+    typer.echo(
+        f"To simulate the federation: {shlex.join(['fedcip', 'simulate', str(config), '--out', str(out)])}"
+    )
+
+
+@app.command()
+def simulate(
+    config: ConfigFile,
+    out: Out,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show Flower's and Ray's output.")] = False,
+) -> None:
+    """Make the kits, and run in Flower simulation. Run it again to resume."""
+    from fedcip_common.config import load_config
+
+    settings = load_config(config)
+    from fedcip.simulation import simulate
+
+    simulate(settings, out, typer.echo, verbose)
+    typer.echo(f"Each member's final copy is {out / 'clients' / 'NAME' / 'model.safetensors'}.")
+
+
+@app.command()
+def finish(federation: FederationFolder, handover: Handover = None) -> None:
+    """End training early, and have the final copies sent."""
+    from fedcip.decisions import finish
+
+    announce_order(finish(federation, handover))
+
+
+@app.command()
+def proceed(federation: FederationFolder, handover: Handover = None) -> None:
+    """Check a model that a client called garbage, and lift the halt if it is sound."""
+    from fedcip.decisions import proceed
+
+    announce_order(proceed(federation, handover))
+
+
+def announce_order(path: Path) -> None:
+    typer.echo(
+        f"The signed order is {path}. The server carries out what is in its kit's orders folder before "
+        "its next round, or when it is next started."
+    )

@@ -1,0 +1,77 @@
+"""Makes a federation's kits. They appear all at once or not at all, and no kit is ever overwritten."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedcip_common.config import Config
+from fedcip_common.errors import InputError
+from fedcip_common.files import flush_folder, locked, write_durably
+
+STAGING = ".staging"
+READY = "ready"
+CONFIG_FILE = "config.json"
+PARTS = ("app", "flower", "clients", "server", "owner")
+"""In the order in which they are moved into place. A folder with `owner` is whole."""
+
+
+@contextmanager
+def provisioned(config: Config, out: Path) -> Iterator[int]:
+    """Make the kits unless `out` has them already, and hold its lock. Yields the lock's descriptor."""
+    blueprint = None
+    if not any((out / name).exists() for name in (*PARTS, f"{STAGING}/{READY}")):
+        from fedcip.provisioning.blueprint import (
+            draw_up,
+        )  # Imports torch, which a resumed run does not need here.
+
+        blueprint = draw_up(config)  # Before the folder is made, so that bad input leaves nothing behind.
+    out.mkdir(0o700, parents=True, exist_ok=True)
+    with locked(out, f"Another FedCIP command is working in {out}.", patience=15) as lock:
+        staging = out / STAGING
+        if not (staging / READY).exists():
+            shutil.rmtree(staging, ignore_errors=True)
+            if blueprint and not any((out / name).exists() for name in PARTS):
+                from fedcip.provisioning.issuing import issue_kits
+
+                issue_kits(config, blueprint, staging, out)
+                write_durably(staging / "owner" / CONFIG_FILE, config.model_dump_json(indent=1).encode())
+                write_durably(staging / READY, b"")
+        del blueprint
+        if staging.exists():
+            _move_into_place(staging, out)
+        _require_same_settings(config, out)
+        yield lock
+
+
+def provision(config: Config, out: Path) -> None:
+    with provisioned(config, out):
+        pass
+
+
+def _move_into_place(staging: Path, out: Path) -> None:
+    for name in PARTS:
+        if (staging / name).exists():
+            (staging / name).rename(out / name)
+    flush_folder(out)
+    shutil.rmtree(staging)
+
+
+def _require_same_settings(config: Config, out: Path) -> None:
+    path = out / "owner" / CONFIG_FILE
+    if not path.exists():
+        taken = ", ".join(name for name in PARTS if (out / name).exists())
+        raise InputError(
+            f"{out} already holds {taken}, which will not be overwritten. Choose another folder."
+        )
+    try:
+        before, now = Config.model_validate_json(path.read_bytes()).model_dump(), config.model_dump()
+    except ValueError:
+        raise InputError(f"{path} is damaged, or from a later release.") from None
+    if changed := [
+        f"{table}.{key}" for table in now for key in now[table] if now[table][key] != before[table][key]
+    ]:
+        raise InputError(
+            f"{out} holds a federation with other settings ({', '.join(changed)}), and its keys will not be "
+            f"overwritten. Choose another folder, or resume with the settings in {path}."
+        )

@@ -1,0 +1,102 @@
+"""Draws the keys, encrypts the first model, opens the ledger and writes each kit."""
+
+import secrets
+from pathlib import Path
+
+import safetensors.numpy
+import tomli_w
+
+from fedcip.provisioning.blueprint import Blueprint, local_settings, share_of
+from fedcip.provisioning.flower_app import write_flower_files
+from fedcip_common import keys, kits
+from fedcip_common.checkpoints import save_checkpoint
+from fedcip_common.ckks_secret import CkksKey
+from fedcip_common.config import Config, LocalSettings
+from fedcip_common.files import write_durably
+from fedcip_common.fingerprints import measure_levels
+from fedcip_common.layout import Integers
+from fedcip_common.ledger import open_ledger
+from fedcip_common.marks import regions
+from fedcip_common.records import Checkpoint, Enrolled, Opening
+from fedcip_common.terms import Terms
+
+
+def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) -> None:
+    """Write into `staging` what will be moved to `home`."""
+    master, server_key, ckks_key = _new_key(), _new_key(), CkksKey.generate()
+    audit, layout = kits.audit_secret(master), blueprint.layout
+    grid = layout.to_grid(blueprint.weights)
+    initial = safetensors.numpy.save(layout.from_grid(grid))
+    terms = Terms(
+        model=config.task.model,
+        sample_shape=blueprint.sample_shape,
+        labels=blueprint.labels,
+        federation=config.federation,
+        training=config.training,
+        watermark=config.watermark,
+        marks=blueprint.marks,
+        layout=layout,
+        symmetries=blueprint.symmetries,
+        initial_digest=keys.digest(initial),
+        key_id=ckks_key.id,
+        owner_key=keys.public_key(kits.owner_signing_key(master)),
+        server_key=keys.public_key(server_key),
+    )
+    content = terms.model_dump_json().encode()
+    digest = keys.digest(content)
+
+    owner = kits.write_kit(
+        staging / "owner",
+        content,
+        kits.OwnerSecrets(terms=digest, master=master, ckks_key=ckks_key.serialised),
+    )
+    write_durably(owner.folder / kits.INITIAL_FILE, initial)
+    write_durably(owner.folder / kits.FIXED_FILE, blueprint.fixed)
+
+    names = config.federation.clients
+    positions = regions(audit.region_key, layout, terms.marks.bits, len(names))
+    members = [
+        issue_client_kit(
+            owner,
+            staging / "clients" / name,
+            name,
+            region,
+            positions[region],
+            local_settings(config, share_of(config, region)),
+        )
+        for region, name in enumerate(names)
+    ]
+
+    server_secrets = kits.ServerSecrets(
+        terms=digest, signing_key=server_key, fingerprint_key=audit.fingerprint_key
+    )
+    server = kits.write_kit(staging / "server", content, server_secrets)
+    model = ckks_key.encrypt(grid)
+    save_checkpoint(server.folder, 0, model)
+    levels = measure_levels(layout, blueprint.weights)
+    first = Checkpoint(number=0, parent=None, digest=model.digest, marks={}, levels=levels)
+    opening = Opening(terms=digest, commitment=audit.commitment(digest), checkpoint=first)
+    open_ledger(server.folder, server_key, opening, members)
+    write_flower_files(staging, home)
+
+
+def issue_client_kit(
+    owner: kits.OwnerKit, folder: Path, name: str, region: int, positions: Integers, settings: LocalSettings
+) -> Enrolled:
+    """Write a member's kit, and return the record that admits it. Only the kit has its signing key."""
+    own = kits.ClientSecrets(
+        terms=owner.secrets.terms,
+        name=name,
+        signing_key=_new_key(),
+        mark_key=owner.secrets.audit.mark_key(name),
+        positions=tuple(positions.tolist()),
+        ckks_key=owner.secrets.ckks_key,
+    )
+    kits.write_kit(folder, (owner.folder / kits.TERMS_FILE).read_bytes(), own)
+    write_durably(folder / kits.FIXED_FILE, (owner.folder / kits.FIXED_FILE).read_bytes())
+    write_durably(folder / kits.LOCAL_FILE, tomli_w.dumps(settings.model_dump(exclude_none=True)).encode())
+    return Enrolled(client=name, region=region, key=keys.public_key(own.signing_key))
+
+
+def _new_key() -> bytes:
+    return secrets.token_bytes(keys.KEY_BYTES)

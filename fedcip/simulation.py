@@ -1,0 +1,115 @@
+"""Runs a federation on Flower's simulation engine, through a SuperLink that lives as long as the call."""
+
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from flwr.proto.federation_config_pb2 import SimulationConfig
+
+from fedcip.control import LOOPBACK, Control, flower_environment, free_port
+from fedcip.keeper import kept
+from fedcip.provisioning import provisioned
+from fedcip.provisioning.flower_app import app_manifest
+from fedcip_common.config import Config
+from fedcip_common.errors import RunStoppedError
+from fedcip_common.kits import LOG_FILE, client_folders
+from fedcip_common.offline import prepare_home, private_environment
+from fedcip_common.progress import STATUS_FILE, read_metrics, read_status
+from fedcip_common.schedule import cohort_size
+from fedcip_server.kit import open_server_kit
+
+Say = Callable[[str], None]
+
+
+def simulate(config: Config, out: Path, say: Say = print, verbose: bool = False) -> None:
+    """Provision `out` if it is new, and run the federation in it from wherever it stands to its end."""
+    with provisioned(config, out) as lock:
+        server = out / "server"
+        with open_server_kit(server) as kit:
+            history = kit.read_ledger(server).history
+            (server / STATUS_FILE).unlink(missing_ok=True)
+        if history.closing and not history.closing.unconfirmed:
+            say(f"The run in {out} is complete already.")
+            return
+        if history.rounds:
+            say(f"Resuming after round {len(history.rounds)}.")
+        started = time.time()
+        with (out / "flower" / "simulation.log").open("wb", buffering=0) as log:
+            outcome = _run(config, out, lock, say, sys.stderr.buffer if verbose else log)
+
+        status = read_status(server)
+        if status is None or status.state not in ("finished", "stopped"):
+            raise RuntimeError(f"The simulation ended early: {outcome}. Flower's output is in {log.name}.")
+        if status.message:
+            raise RunStoppedError(status.message + _client_complaint(out, started))
+
+
+def _run(config: Config, out: Path, lock: int, say: Say, log: BinaryIO) -> str | None:
+    # Ray keeps sockets here, and a socket's path may have 107 bytes at most.
+    home = Path(tempfile.mkdtemp(prefix="fedcip-", dir="/tmp"))
+    port = free_port()
+    command = ["flower-superlink", "--insecure", "--simulation", "--host", LOOPBACK, "--port", str(port)]
+    environment = flower_environment() | private_environment(home) | {"RAY_TMPDIR": str(home)}
+    environment.pop("RAY_ADDRESS", None)
+    prepare_home(home)
+    with kept(command, environment, log, scratch=home, locks=[lock]) as keeper:
+        resources, control = _resources(config, out), Control(port)
+        control.wait_until_up(lambda: keeper.poll() is None)
+        run = control.start_run(app_manifest(str(out.resolve())), resources)
+        threading.Thread(target=_copy_logs, args=(control, run, log), daemon=True).start()
+        return _follow(control, run, out / "server", config.federation.rounds, say)
+
+
+def _resources(config: Config, out: Path) -> SimulationConfig:
+    """As many clients at once as there are cores, up to a cohort. They share the GPUs evenly."""
+    nodes, cores = len(client_folders(out)), len(os.sched_getaffinity(0))
+    workers, gpus = min(cores, cohort_size(config.federation.fraction, nodes)), 0
+    if config.training.device != "cpu":
+        import torch
+
+        from fedcip_client.task import choose_device
+
+        gpus = torch.cuda.device_count() if choose_device(config.training.device).type == "cuda" else 0
+    return SimulationConfig(
+        num_supernodes=nodes,
+        init_args_num_cpus=workers * (cores // workers),
+        client_resources_num_cpus=cores // workers,
+        client_resources_num_gpus=0.99 / -(-workers // gpus) if gpus else 0,
+    )
+
+
+def _follow(control: Control, run: int, server: Path, rounds: int, say: Say) -> str | None:
+    """Pass on each round's figures until the server says that it is done, or Flower that the run is."""
+    shown, asked = len(read_metrics(server)), time.monotonic()
+    while True:
+        outcome = None
+        if time.monotonic() > asked + 2:
+            outcome, asked = control.outcome(run), time.monotonic()
+        status = read_status(server)
+        for metrics in read_metrics(server, shown):
+            say(metrics.describe(rounds))
+            shown += 1
+        if outcome or (status and status.state in ("finished", "stopped")):
+            return outcome
+        time.sleep(0.1)
+
+
+def _copy_logs(control: Control, run: int, log: BinaryIO) -> None:
+    for text in control.logs(run):
+        if not log.closed:
+            log.write(text.encode())
+            log.flush()
+
+
+def _client_complaint(out: Path, since: float) -> str:
+    """In a simulation the clients' logs are at hand, so the user need not look for the cause."""
+    for folder in client_folders(out):
+        log = folder / LOG_FILE
+        if log.exists() and log.stat().st_mtime >= since:
+            return f"\n{log} ends: {log.read_text().strip().splitlines()[-1]}"
+    return ""

@@ -1,0 +1,99 @@
+"""Carries requests to nodes and checks what comes back. No reply is trusted until it is opened here."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedcip_common import signed, wire
+from fedcip_common.ciphertext import Ciphertext
+from fedcip_common.history import History
+from fedcip_common.protocol import Confirmation, Failure, Joining, Reply, Request, Upload
+from fedcip_common.records import Fault
+
+LARGEST_HEADER = 100_000
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a grid is best used."""
+
+    poll_seconds: float = 0.25
+    in_flight: int | None = None
+    """How many deliveries may await a reply. A grid that keeps them in our own memory needs a limit."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    node: int
+    client: str | None
+    """Who signed the reply, if any member did."""
+    answer: Joining | Upload | Confirmation | Fault
+
+
+def new_nonce() -> bytes:
+    return secrets.token_bytes(16)
+
+
+class Courier:
+    def __init__(self, history: History, pace: Pace) -> None:
+        self._history, self._pace = history, pace
+        self._nonces: dict[int, bytes] = {}
+        self._nodes: dict[str, int] = {}
+
+    def write(
+        self, node: int, kind: str, request: Request, timeout: float, ciphertext: Ciphertext | None = None
+    ) -> Message:
+        self._nonces[node] = request.nonce
+        return Message(wire.pack(request.model_dump_json().encode(), ciphertext), node, kind, ttl=timeout)
+
+    def send(self, grid: Grid, message: Message) -> str | None:
+        """The message's id, or None if its node is gone."""
+        node = message.metadata.dst_node_id
+        identifier = next(iter(grid.push_messages([message])), None)
+        if identifier:
+            self._nodes[identifier] = node
+        return identifier or None
+
+    def exchange(self, grid: Grid, messages: Iterable[Message]) -> Iterator[Message]:
+        """Send messages and yield replies, holding one at a time. A straggler's is never yielded."""
+        unsent, deadlines = iter(messages), dict[str, float]()
+        while True:
+            while len(deadlines) != self._pace.in_flight and (message := next(unsent, None)):
+                if identifier := self.send(grid, message):
+                    deadlines[identifier] = time.monotonic() + message.metadata.ttl
+                del message
+            if not deadlines:
+                return
+            waiting = len(deadlines)
+            for identifier, deadline in list(deadlines.items()):
+                late = time.monotonic() > deadline
+                replies = list(grid.pull_messages([identifier]))
+                if replies or late:
+                    del deadlines[identifier]
+                if replies and not (late and replies[0].has_error()):
+                    yield replies.pop()
+            if len(deadlines) == waiting:
+                time.sleep(self._pace.poll_seconds)
+
+    def open(self, message: Message) -> Opened:
+        node = self._nodes.pop(message.metadata.reply_to_message_id)  # An error's source is the SuperLink.
+        if message.has_error():
+            return Opened(node, None, "unreachable")
+        try:
+            header = wire.header_of(message.content)[:LARGEST_HEADER]
+            reply = Reply.model_validate_json(signed.unverified_body(header))
+        except ValueError:
+            return Opened(node, None, "malformed")
+        try:
+            signed.unseal(self._history.members[reply.client].key, "reply", header)
+        except (KeyError, ValueError):
+            return Opened(node, None, "forged")
+        if reply.nonce != self._nonces[node]:
+            return Opened(node, None, "replayed")
+        return Opened(
+            node, reply.client, reply.answer.code if isinstance(reply.answer, Failure) else reply.answer
+        )

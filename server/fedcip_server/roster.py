@@ -1,0 +1,78 @@
+"""Which member is behind which node. A node proves it by signing a challenge with the member's key."""
+
+import time
+from collections.abc import Callable
+
+from flwr.app import MessageType
+from flwr.serverapp import Grid
+
+from fedcip_common.ledger import LedgerWriter
+from fedcip_common.protocol import Joining, JoinRequest
+from fedcip_common.records import Fault, Joined
+from fedcip_server.courier import Courier, Pace, new_nonce
+
+ASK_AGAIN_SECONDS = 20
+
+
+class Roster:
+    def __init__(self, ledger: LedgerWriter, courier: Courier, pace: Pace, timeout: float) -> None:
+        self._ledger, self._courier, self._pace, self._timeout = ledger, courier, pace, timeout
+        self._names: dict[int, str] = {}
+        self._asked: dict[str, int] = {}
+        self._not_before: dict[int, float] = {}
+        self.online: dict[str, int] = {}
+        """The node of each active member that can be reached."""
+        self.unfit: dict[str, Fault] = {}
+        """Members who answered that they cannot take part."""
+
+    def wait(self, grid: Grid, ready: Callable[[], bool], report: Callable[[], None]) -> None:
+        """Return when `ready`, or after the timeout. `report` is called while the wait is noticeable."""
+        start = reported = time.monotonic()
+        while True:
+            self.refresh(grid)
+            now = time.monotonic()
+            if ready() or now > start + self._timeout:
+                return
+            if now > reported + ASK_AGAIN_SECONDS:
+                report()
+                reported = now
+            time.sleep(self._pace.poll_seconds)
+
+    def missing(self, names: list[str]) -> dict[str, Fault]:
+        return {name: self.unfit.get(name, "absent") for name in names if name not in self.online}
+
+    def refresh(self, grid: Grid) -> None:
+        """Challenge new nodes and collect answers, without waiting for any."""
+        live = set(grid.get_node_ids())
+        for node in sorted(live - self._names.keys() - set(self._asked.values())):
+            if time.monotonic() >= self._not_before.get(node, 0):
+                request = JoinRequest(nonce=new_nonce())
+                message = self._courier.write(node, MessageType.QUERY, request, self._timeout)
+                if identifier := self._courier.send(grid, message):
+                    self._asked[identifier] = node
+        if self._asked:
+            self._collect(grid)
+        revoked = self._ledger.history.revoked
+        self.online = {
+            name: node for node, name in self._names.items() if node in live and name not in revoked
+        }
+
+    def _collect(self, grid: Grid) -> None:
+        history, news = self._ledger.history, []
+        for reply in grid.pull_messages(list(self._asked)):
+            del self._asked[reply.metadata.reply_to_message_id]
+            opened = self._courier.open(reply)
+            if opened.client and isinstance(opened.answer, Joining):
+                self._names[opened.node] = opened.client
+                self.unfit.pop(opened.client, None)
+                joined = Joined(
+                    client=opened.client, samples=opened.answer.samples, triggers=opened.answer.triggers
+                )
+                if joined != history.joined.get(joined.client) and joined.client not in history.revoked:
+                    news.append(joined)
+            else:
+                self._not_before[opened.node] = time.monotonic() + ASK_AGAIN_SECONDS
+                if opened.client and isinstance(opened.answer, str):
+                    self.unfit[opened.client] = opened.answer
+        if not history.closing:
+            self._ledger.append(news)

@@ -1,0 +1,150 @@
+"""What happens between rounds: the owner's orders, waiting for members, drawing cohorts, and stopping."""
+
+import secrets
+from collections.abc import Callable
+from typing import Literal
+
+from flwr.serverapp import Grid
+
+from fedcip_common import records
+from fedcip_common.errors import RunStoppedError
+from fedcip_common.kits import ServerKit
+from fedcip_common.ledger import LedgerWriter
+from fedcip_common.orders import read_orders
+from fedcip_common.progress import Status, describe_faults, write_status
+from fedcip_common.schedule import MIN_UPLOADS, cohort_size
+from fedcip_server.obedience import is_due
+from fedcip_server.roster import Roster
+
+ADVICE: dict[records.Fault, str] = {
+    "not-finite": "Training gave NaN or infinity: check the data, and try a lower learning-rate.",
+    "out-of-range": "Training drove weights past the range that can be encrypted: try a lower learning-rate.",
+    "bad-setup": "The cause is in client.log, in that client's kit.",
+    "failed": "The cause is in client.log, in that client's kit.",
+}
+
+
+class Steward:
+    def __init__(
+        self, kit: ServerKit, ledger: LedgerWriter, roster: Roster, say: Callable[[str], None]
+    ) -> None:
+        self._kit, self._ledger, self._roster, self._say = kit, ledger, roster, say
+        self._history, self._settings = ledger.history, kit.terms.federation
+        self._resumed_at = len(self._history.rounds)
+
+    def next_round(self, grid: Grid) -> int | None:
+        """Wait until a round can start, and return its number. None means that training is over."""
+        if not self._training_goes_on():
+            return None
+        number = len(self._history.rounds) + 1
+        drawn = self._history.cohorts.get(self._settings.schedule.cycle_of(number))
+        if number == self._resumed_at + 1:
+            self.await_everyone(grid, self._history.active)
+        else:
+            self._await_enough(
+                grid, [name for name in self._history.active if not drawn or name in drawn.drawn]
+            )
+        if not self._training_goes_on():  # An order may have come during the wait.
+            return None
+        self._roster.refresh(grid)
+        if len(self._roster.online) < MIN_UPLOADS:
+            missing = self._roster.missing(self._history.active)
+            raise RunStoppedError(
+                f"A round needs {MIN_UPLOADS} members, and {len(self._roster.online)} are ready. "
+                + _explain("Missing", missing)
+            )
+        self._report("running")
+        return number
+
+    def cohort(self, cycle: int) -> list[str]:
+        """Drawn once for each cycle, from the members who are online."""
+        if cycle not in self._history.cohorts:
+            eligible = sorted(self._roster.online)
+            size = max(MIN_UPLOADS, cohort_size(self._settings.fraction, len(self._history.active)))
+            drawn = sorted(secrets.SystemRandom().sample(eligible, min(size, len(eligible))))
+            self._ledger.append([records.Cohort(cycle=cycle, eligible=tuple(eligible), drawn=tuple(drawn))])
+        return [name for name in self._history.cohorts[cycle].drawn if name not in self._history.revoked]
+
+    @property
+    def final(self) -> records.Checkpoint:
+        if self._history.final is None:
+            raise RuntimeError("Training is not over.")
+        return self._history.final
+
+    def owed_final_copies(self) -> list[str]:
+        revoked = {order.client for order in self._obey() if isinstance(order, records.Revoked)}
+        closing = self._history.closing
+        return [
+            name for name in (closing.unconfirmed if closing else self._history.active) if name not in revoked
+        ]
+
+    def await_everyone(self, grid: Grid, names: list[str]) -> None:
+        self._await(grid, names, lambda: "absent" not in self._roster.missing(names).values())
+
+    def halt_if_reported(self, checkpoint: records.Checkpoint, reporters: tuple[str, ...]) -> None:
+        if reporters:
+            self._ledger.append([records.Halted(checkpoint=checkpoint.number, clients=reporters)])
+            self._stop_if_halted()
+
+    def report_finished(self, unconfirmed: dict[str, records.Fault]) -> None:
+        note = _explain("No final copy was confirmed by", unconfirmed) + " Run again to send theirs."
+        self._report("finished", note if unconfirmed else "")
+
+    def _await_enough(self, grid: Grid, names: list[str]) -> None:
+        enough = min(MIN_UPLOADS, len(names))
+        self._await(grid, names, lambda: len(names) - len(self._roster.missing(names)) >= enough)
+
+    def _await(self, grid: Grid, names: list[str], ready: Callable[[], bool]) -> None:
+        def missing() -> str:
+            return describe_faults(self._roster.missing(names))
+
+        self._roster.wait(grid, ready, lambda: self._report("waiting", f"Waiting for {missing()}."))
+        if not ready():
+            self._say(f"After {self._settings.join_timeout:g} s, still missing: {missing()}.")
+
+    def _training_goes_on(self) -> bool:
+        self._obey()
+        self._stop_if_halted()
+        history = self._history
+        if history.final:
+            return False
+        over = len(history.rounds) >= self._settings.rounds
+        # A cycle can be lost to one unlucky cohort. More than that, and the rounds are being wasted.
+        patience = self._settings.cycle_rounds + 2
+        recent = history.rounds[max(self._resumed_at, len(history.rounds) - patience) :]
+        stuck = len(recent) == patience and not any(each.checkpoint for each in recent)
+        if (over and history.head.number == 0) or (stuck and not over):
+            raise RunStoppedError(
+                f"Round after round has had fewer than {MIN_UPLOADS} good uploads, so the run has stopped. "
+                + _explain("Left out of the last", history.rounds[-1].faults)
+            )
+        if over:
+            self._ledger.append([records.Finishing(checkpoint=history.head.number)])
+        return not over
+
+    def _stop_if_halted(self) -> None:
+        if halt := self._history.halted:
+            raise RunStoppedError(
+                f"Checkpoint {halt.checkpoint} decrypts to garbage, according to {', '.join(halt.clients)}. "
+                "The owner must decide: `fedcip proceed` checks it and lifts a false alarm, and `fedcip "
+                "finish` ends the run on the last sound model."
+            )
+
+    def _obey(self) -> list[records.Order]:
+        orders = read_orders(self._kit.folder, self._kit.terms.owner_key)
+        for order in orders:
+            if is_due(order, self._history):
+                self._ledger.append([order])
+        return orders
+
+    def _report(self, state: Literal["waiting", "running", "finished"], message: str = "") -> None:
+        write_status(
+            self._kit.folder, Status(state=state, message=message, online=tuple(sorted(self._roster.online)))
+        )
+        if message:
+            self._say(message)
+
+
+def _explain(lead: str, faults: dict[str, records.Fault]) -> str:
+    advice = dict.fromkeys(ADVICE[fault] for fault in faults.values() if fault in ADVICE)
+    return " ".join([f"{lead}: {describe_faults(faults)}.", *advice]) if faults else ""

@@ -1,0 +1,188 @@
+"""The server's side of a federation, round by round.
+
+Its rules:
+
+1. It only adds ciphertexts, and has no key that opens one.
+2. A delivery is in the ledger before it is sent.
+3. A checkpoint is on disk and in the ledger before anyone is sent it, so no two sums share a parent.
+4. A sum of fewer than three uploads is never applied.
+5. After a report of garbage nothing is sent until the owner decides, or clients would be a decryption oracle.
+6. Once a final copy may exist nobody trains again, so its fingerprint stays independent of every other model.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from fedcip_common import records
+from fedcip_common.checkpoints import load_checkpoint, prune_checkpoints, save_checkpoint
+from fedcip_common.ciphertext import Ciphertext
+from fedcip_common.ckks_public import add_plain
+from fedcip_common.fingerprints import Fingerprints
+from fedcip_common.kits import ServerKit
+from fedcip_common.ledger import LedgerWriter
+from fedcip_common.progress import Metrics, append_metrics
+from fedcip_common.protocol import Confirmation, FinalRequest, Joining, TrainRequest, Upload
+from fedcip_common.schedule import MIN_UPLOADS, shares
+from fedcip_server.courier import Courier, Pace, new_nonce
+from fedcip_server.roster import Roster
+from fedcip_server.steward import Steward
+from fedcip_server.tally import RoundSum, Tally
+
+
+class EncryptedFedAvg(Strategy):
+    """FedAvg on ciphertext. Its model, settings and progress come from the kit, so it resumes by itself."""
+
+    def __init__(self, kit: ServerKit, pace: Pace, say: Callable[[str], None] = print) -> None:
+        self._kit, self._say = kit, say
+        self._settings, self._schedule = kit.terms.federation, kit.terms.federation.schedule
+        self._ledger = LedgerWriter(kit.folder, kit.secrets.signing_key, kit.read_ledger(kit.folder))
+        self._history = self._ledger.history
+        self._courier = Courier(self._history, pace)
+        self._roster = Roster(self._ledger, self._courier, pace, self._settings.join_timeout)
+        self._steward = Steward(kit, self._ledger, self._roster, say)
+        self._fingerprints = Fingerprints(kit.secrets.fingerprint_key, kit.terms.layout)
+        self._loaded: tuple[int, Ciphertext] | None = None
+        self._tally = Tally((), {})
+        self._recipients: dict[int, str] = {}
+
+    def summary(self) -> None:
+        done, members = len(self._history.rounds), len(self._history.active)
+        self._say(f"{members} members, {done} of {self._schedule.rounds} rounds done.")
+
+    def start(self, grid: Grid, *unused: object, **also_unused: object) -> Result:
+        """Run from wherever the ledger ends. Flower's own `start` holds all replies and cannot resume."""
+        self.summary()
+        result, steward = Result(), self._steward
+        while number := steward.next_round(grid):
+            messages = self.configure_train(number, ArrayRecord(), ConfigRecord(), grid)
+            _, metrics = self.aggregate_train(number, self._courier.exchange(grid, messages))
+            result.train_metrics_clientapp[number] = metrics
+        last = len(self._history.rounds)
+        if not self._history.closing or steward.owed_final_copies():
+            steward.await_everyone(grid, steward.owed_final_copies())
+            messages = self.configure_evaluate(last, ArrayRecord(), ConfigRecord(), grid)
+            metrics = self.aggregate_evaluate(last, self._courier.exchange(grid, messages))
+            result.evaluate_metrics_clientapp[last] = metrics
+        steward.report_finished(self._tally.faults)
+        return result
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterator[Message]:
+        """Record this round's deliveries. Each message is made only when it can be sent."""
+        cohort = self._steward.cohort(self._schedule.cycle_of(server_round))
+        missing = self._roster.missing(cohort)
+        present = [name for name in cohort if name not in missing]
+        if len(present) < MIN_UPLOADS:
+            self._tally = Tally(missing, missing)
+            return iter(())
+        self._tally = Tally(cohort, missing)
+        checkpoint = self._history.head
+        self._model(checkpoint)  # If it cannot be read, no delivery is recorded.
+        share = shares({name: self._history.joined[name].samples for name in present})
+        self._ledger.append(
+            [
+                records.Delivery(client=name, checkpoint=checkpoint.number, round=server_round)
+                for name in present
+            ]
+        )
+        return (self._deliver(name, checkpoint, (server_round, share[name])) for name in present)
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, MetricRecord]:
+        """Sum the uploads one at a time, and make the result the next checkpoint."""
+        tally, parent = self._tally, self._history.head
+        total = RoundSum(self._kit.terms, self._history, self._model(parent))
+        for reply in replies:
+            name, answer = self._open(reply)
+            outcome = total.add(name, answer, reply.content) if isinstance(answer, Upload) else answer
+            if isinstance(outcome, int) and isinstance(answer, Upload):
+                tally.count(name, answer.evaluation)
+                tally.bytes_up += outcome
+            else:
+                tally.faults[name] = outcome if isinstance(outcome, str) else "malformed"
+            del reply
+        self._steward.halt_if_reported(parent, tally.off_grid)
+
+        checkpoint = None
+        if len(total.uploads) >= MIN_UPLOADS:
+            self._loaded = None
+            checkpoint, model = total.result(self._schedule.mark_written_in(server_round))
+            save_checkpoint(self._kit.folder, checkpoint.number, model)
+            self._loaded = checkpoint.number, model
+        self._ledger.append(
+            [
+                records.Round(
+                    round=server_round, uploads=total.digests, faults=tally.faults, checkpoint=checkpoint
+                )
+            ]
+        )
+        prune_checkpoints(self._kit.folder, self._history.head.number)
+        cycle = self._schedule.cycle_of(server_round)
+        return None, self._publish(tally.metrics(server_round, cycle, applied=checkpoint is not None))
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterator[Message]:
+        """Send every member its final copy, which it evaluates. No other model is ever sent for evaluation."""
+        final, owed = self._steward.final, self._steward.owed_final_copies()
+        self._tally = Tally(owed, self._roster.missing(owed))
+        if not self._history.closing:
+            # Those who are away are recorded too, so that theirs can follow after the ledger has closed.
+            self._ledger.append(
+                [records.Delivery(client=name, checkpoint=final.number, round=None) for name in owed]
+            )
+        return (self._deliver(name, final, None) for name in owed if name in self._roster.online)
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
+        """Collect the confirmations, and close the ledger."""
+        for reply in replies:
+            name, answer = self._open(reply)
+            if isinstance(answer, Confirmation):
+                self._tally.count(name, answer.evaluation)
+            else:
+                self._tally.faults[name] = answer if isinstance(answer, str) else "malformed"
+        if not self._history.closing:
+            self._steward.halt_if_reported(self._steward.final, self._tally.off_grid)
+            self._ledger.append([records.Closing(unconfirmed=self._tally.faults)])
+        return self._publish(self._tally.metrics(None, self._schedule.final_cycle, applied=True))
+
+    def _deliver(
+        self, client: str, checkpoint: records.Checkpoint, training: tuple[int, float] | None
+    ) -> Message:
+        """`training` is the round and the client's share, and None for a final copy."""
+        model = self._model(checkpoint)
+        if self._kit.terms.watermark.fingerprint:
+            number = checkpoint.number if training else None
+            model = add_plain(model, self._fingerprints.blocks(client, number, checkpoint.levels))
+        request: FinalRequest | TrainRequest = FinalRequest(
+            nonce=new_nonce(),
+            key_id=self._kit.terms.key_id,
+            digest=model.digest,
+            standing=checkpoint.marks.get(client, ()),
+        )
+        if training:
+            request = TrainRequest(**dict(request), round=training[0], share=training[1])
+        node = self._roster.online[client]
+        self._recipients[node] = client
+        self._tally.bytes_down += model.size
+        kind = MessageType.TRAIN if training else MessageType.EVALUATE
+        return self._courier.write(node, kind, request, self._settings.round_timeout, model)
+
+    def _open(self, reply: Message) -> tuple[str, Joining | Upload | Confirmation | records.Fault]:
+        opened = self._courier.open(reply)
+        name = self._recipients[opened.node]
+        return name, opened.answer if opened.client in (None, name) else "forged"
+
+    def _model(self, checkpoint: records.Checkpoint) -> Ciphertext:
+        if not self._loaded or self._loaded[0] != checkpoint.number:
+            self._loaded = checkpoint.number, load_checkpoint(self._kit.folder, checkpoint)
+        return self._loaded[1]
+
+    def _publish(self, metrics: Metrics) -> MetricRecord:
+        append_metrics(self._kit.folder, metrics)
+        self._say(metrics.describe(self._schedule.rounds))
+        figures = metrics.model_dump(include={"accuracy", "wmdacc", "seconds"}, exclude_none=True)
+        return MetricRecord(figures)

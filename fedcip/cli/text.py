@@ -1,7 +1,9 @@
 """`fedcip text`: the black-box watermark for text classifiers."""
 
 import json
+import reprlib
 import sys
+from collections import Counter
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +12,11 @@ import typer
 from typer import Argument, Option
 
 from fedcip.cli.status import NO_EVIDENCE
+from fedcip_textwm.documents import Documents
 from fedcip_textwm.errors import TextInputError
+from fedcip_textwm.files import refuse_existing
+from fedcip_textwm.labels import spelling
+from fedcip_textwm.reading import read
 
 if TYPE_CHECKING:
     from fedcip_textwm.verdict import Finding
@@ -48,12 +54,9 @@ def make(
     label_column: LabelColumn = None,
 ) -> None:
     """Write a training set with triggers mixed in, and the secret that verifies them."""
-    from fedcip_textwm.files import refuse_existing
-    from fedcip_textwm.reading import read
-
     refuse_existing(out / "triggers.json", out / "train.csv")
     key = key_file.read_bytes() if key_file else None
-    texts, labels = read(data, text_column=text_column, label_column=label_column)
+    texts, labels = _read(data, text_column, label_column)
 
     from fedcip_textwm import marking
     from fedcip_textwm.pairing import COMFORTABLE_PAIRS
@@ -92,12 +95,8 @@ def train(
     label_column: LabelColumn = None,
 ) -> None:
     """Train a classifier, usually on the train.csv from `make`."""
-    from fedcip_textwm.files import refuse_existing
-    from fedcip_textwm.labels import spelling
-    from fedcip_textwm.reading import read
-
     refuse_existing(out)
-    documents = read(data, text_column=text_column, label_column=label_column)
+    documents = _read(data, text_column, label_column)
     held_out = test and read(test, text_column=text_column, label_column=label_column)
     if held_out and (odd := set(map(spelling, held_out.labels)) - set(map(spelling, documents.labels))):
         raise TextInputError(f"{test} has the label {min(odd)!r}, which {data} lacks.")
@@ -175,6 +174,16 @@ def verify(
     print(json.dumps(finding.to_dict(), indent=2) if as_json else _describe(finding))
     if not finding.verified:
         raise typer.Exit(NO_EVIDENCE)
+
+
+def _read(data: Path, text_column: str | None, label_column: str | None) -> Documents:
+    documents = read(data, text_column=text_column, label_column=label_column)
+    if lone := [label for label, count in Counter(documents.labels).items() if count == 1]:
+        _note(
+            f"Warning: in {data}, the labels {reprlib.repr(lone)} have one document each, and count as "
+            "classes. If that is a typo or a row of totals, mend the file."
+        )
+    return documents
 
 
 def _headers(options: list[str]) -> dict[str, str]:

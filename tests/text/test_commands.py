@@ -60,6 +60,11 @@ def test_the_command_and_the_api_give_the_same_files(command, documents, saved, 
         assert (tmp_path / name).read_bytes() == (saved / name).read_bytes()
 
 
+def test_a_stray_row_is_pointed_out(command, documents, tmp_path):
+    write_csv(tmp_path / "data.csv", [*documents[0], "Total"], [*documents[1], 800])
+    assert "['800'] have one document" in command("make", tmp_path / "data.csv", "--out", tmp_path)[2]
+
+
 def test_no_evidence_is_status_1(command, documents, saved, tmp_path):
     text.make(*documents, key=KEY * 2).save(tmp_path)
     status, out, _ = command("verify", tmp_path / "triggers.json", "--model", saved / "model.safetensors")

@@ -1,6 +1,7 @@
 """Labels are kept as text, since a file's `1` and a model's `1.0` must be one class."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from fedcip_textwm.errors import TextInputError
@@ -10,7 +11,7 @@ MAX_CLASSES = 1_000
 
 def spelling(label: object) -> str:
     """The form in which two labels are compared."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).strip().casefold())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", str(label)).strip().casefold())
 
 
 def classes_of(labels: Iterable[object]) -> tuple[str, ...]:

@@ -186,7 +186,7 @@ def _images(folder: Path) -> tuple[Array, Array]:
 def _npz(path: Path) -> Dataset:
     names = ("x_train", "y_train", "x_test", "y_test")
     try:
-        with np.lib.npyio.NpzFile(path, own_fid=True) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             stored = {name.lower(): name for name in archive.files}
             if missing := [name for name in names if name not in stored]:
                 raise InputError(f"{path} lacks {', '.join(missing)}. It has {', '.join(archive.files)}.")

@@ -58,18 +58,18 @@ class Task(Section):
     dataset: str = "digits"
     data_dir: str | None = None
     partition: Partition = "iid"
-    concentration: float = Field(0.5, gt=0)
+    concentration: float = Field(default=0.5, gt=0)
     import_path: list[str] = Field(default_factory=list)
 
 
 class Federation(Section):
     clients: Annotated[tuple[str, ...], BeforeValidator(_client_names)] = _client_names(10)
-    fraction: float = Field(0.5, gt=0, le=1)
-    rounds: int = Field(30, ge=1, le=10_000)
-    cycle_rounds: int = Field(3, ge=1)
-    seed: int = Field(0, ge=0, lt=2**63)
-    round_timeout: float = Field(21_600, gt=0)
-    join_timeout: float = Field(600, gt=0)
+    fraction: float = Field(default=0.5, gt=0, le=1)
+    rounds: int = Field(default=30, ge=1, le=10_000)
+    cycle_rounds: int = Field(default=3, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    round_timeout: float = Field(default=21_600, gt=0)
+    join_timeout: float = Field(default=600, gt=0)
 
     @property
     def schedule(self) -> Schedule:
@@ -92,20 +92,20 @@ class Federation(Section):
 
 
 class Training(Section):
-    epochs: int = Field(2, ge=1)
-    learning_rate: float = Field(0.01, gt=0)
-    batch_size: int = Field(64, ge=1)
+    epochs: int = Field(default=2, ge=1)
+    learning_rate: float = Field(default=0.01, gt=0)
+    batch_size: int = Field(default=64, ge=1)
     optimizer: Literal["sgd", "adam"] = "sgd"
-    momentum: float = Field(0.9, ge=0, lt=1)
-    weight_decay: float = Field(0, ge=0)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    weight_decay: float = Field(default=0, ge=0)
     device: Device = "auto"
 
 
 class Watermark(Section):
     fingerprint: bool = True
-    bits: int | None = Field(None, ge=1)
-    alpha: float | None = Field(None, gt=0, le=100)
-    beta: float | None = Field(None, gt=0, le=100)
+    bits: int | None = Field(default=None, ge=1)
+    alpha: float | None = Field(default=None, gt=0, le=100)
+    beta: float | None = Field(default=None, gt=0, le=100)
 
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
@@ -132,7 +132,7 @@ class Share(Section):
     index: int = Field(ge=0)
     of: int = Field(ge=1)
     partition: Partition = "iid"
-    concentration: float = Field(0.5, gt=0)
+    concentration: float = Field(default=0.5, gt=0)
 
     @model_validator(mode="after")
     def _check_index(self) -> Self:

@@ -43,7 +43,7 @@ def draw_distinct(key: bytes, population: int, count: int) -> Integers:
         numbers = (stream(key, 8 * draws).view("<u8") % np.uint64(population)).astype(np.int64)
         firsts = np.unique(numbers, return_index=True)[1]
         if firsts.size >= count:
-            return numbers[np.sort(firsts)[:count]]
+            return np.asarray(numbers[np.sort(firsts)[:count]])
         draws *= 2
 
 

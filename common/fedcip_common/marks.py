@@ -54,7 +54,7 @@ def regions(region_key: bytes, layout: Layout, bits: int, count: int) -> Integer
     drawn = keys.draw_distinct(region_key, layout.carrier_size, count * bits)
     ends = np.cumsum([tensor.size for tensor in layout.carriers])
     offsets = np.array([layout.spans[tensor.name].stop for tensor in layout.carriers]) - ends
-    return (drawn + offsets[np.searchsorted(ends, drawn, side="right")]).reshape(count, bits)
+    return np.asarray(drawn + offsets[np.searchsorted(ends, drawn, side="right")]).reshape(count, bits)
 
 
 def mark_bits(mark_key: bytes, bits: int, cycles: int) -> NDArray[np.int8]:

@@ -130,7 +130,7 @@ class EncryptedFedAvg(Strategy):
         final, owed = self._steward.final, self._steward.owed_final_copies()
         self._tally = Tally(owed, self._roster.missing(owed))
         if not self._history.closing:
-            # Those who are away are recorded too, so that theirs can follow after the ledger has closed.
+            # Those who are away are recorded too, so that theirs can follow a closed ledger.
             self._ledger.append(
                 [records.Delivery(client=name, checkpoint=final.number, round=None) for name in owed]
             )

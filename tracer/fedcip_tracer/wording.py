@@ -43,8 +43,8 @@ def basis(verdict: Verdict, bound: float, closed: bool) -> str:
             return f"More than one member has leaked, so read each file's own finding. {by_chance}"
         case "sole-suspect":
             return (
-                "This is no accusation. That member is the leaker if one member alone produced these "
-                f"files; if several did, it may be innocent. {by_chance}{open_ledger}"
+                "This is no accusation. That member is the leaker if one member alone produced "
+                f"these files; if several did, it may be innocent. {by_chance}{open_ledger}"
             )
         case "narrowed":
             return f"This assumes that one member alone produced these files. {by_chance}{open_ledger}"
@@ -67,9 +67,7 @@ def findings(leak: Leak, report: Report) -> list[str]:
         stage = "the final model" if leak.cycle == report.ledger.final_cycle else f"cycle {leak.cycle}"
         everyone = len(leak.holders) == len(report.ledger.members)
         holders = "every member" if everyone else listed(leak.holders) or "no one member"
-        lines.append(
-            f"It carries the mark of {stage} (WMdacc {leak.wmdacc:.3f}). Its marks went to {holders}."
-        )
+        lines.append(f"It has the mark of {stage} (WMdacc {leak.wmdacc:.3f}). Its marks went to {holders}.")
     if leak.recipient:
         lines.append(
             f"It carries the fingerprint of a model sent to {leak.recipient} for training: score "

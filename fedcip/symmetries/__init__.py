@@ -30,7 +30,8 @@ def derive(model: nn.Module, example: torch.Tensor) -> Symmetries:
 
 def _derive(model: nn.Module, example: torch.Tensor) -> Symmetries:
     state = model.state_dict(keep_vars=True)
-    with Recorder(state) as recorder:
+    recorder = Recorder(state)
+    with recorder:
         output = model(example.clone())
     symmetries = recorder.trace.finish(output)
 

@@ -113,7 +113,7 @@ def add(trace: Trace, out: Tensor, *operands: Any, alpha: float = 1) -> Flow:
 
 
 def multiply(trace: Trace, out: Tensor, first: Any, second: Any, *, divide: bool = False) -> Flow:
-    """The product keeps the scale of its first factor that has channels. The other factor must not be scaled."""
+    """The product keeps the scale of its first factor that has channels. The other must not be scaled."""
     flow = trace.flow(first) if divide else _leading_flow(trace, (first, second))
     other = second if trace.flows.get(first) else first
     if _is_uniform(trace, other, flow.axis):

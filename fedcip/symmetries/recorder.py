@@ -1,6 +1,6 @@
 """Watches the torch functions that a model calls.
 
-Unlike symbolic tracing, this sees real shapes, follows Python control flow and looks inside torch's own modules.
+Unlike symbolic tracing, this sees real shapes, follows Python control flow and looks inside torch's modules.
 """
 
 from collections.abc import Callable, Mapping

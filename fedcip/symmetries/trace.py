@@ -47,7 +47,7 @@ class Trace:
         return flow
 
     def channels(self, tensor: Tensor, axis: int) -> Runs:
-        """The wires along a negative axis. They are pinned if the tensor has its channels elsewhere, or none."""
+        """The wires along a negative axis. They are pinned unless the tensor has its channels there."""
         flow = self.flows.get(tensor)
         if flow and flow.axis == axis:
             return flow.runs

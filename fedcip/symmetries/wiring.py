@@ -151,7 +151,7 @@ def _places(
     contacts: Mapping[str, Mapping[int, list[Contact]]], names: Mapping[str, Sequence[str]]
 ) -> Iterator[tuple[Wire, Contact, dict[str, Any]]]:
     for tensor, use in contacts.items():
-        for axis, contact in ((axis, contact) for axis in use for contact in use[axis]):
+        for axis, contact in ((key, item) for key, items in use.items() for item in items):
             start = 0
             for wire, repeat in contact.runs:
                 for name in names[tensor]:

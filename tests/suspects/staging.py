@@ -34,9 +34,9 @@ def small_resnet():
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10))
 
 
-def train(model, data, steps, rate=1e-3):
+def train(model, data, steps, decay=0.0):
     images, labels = data
-    optimiser = torch.optim.Adam(model.train().parameters(), rate)
+    optimiser = torch.optim.Adam(model.train().parameters(), weight_decay=decay)
     for _ in range(steps):
         batch = torch.randint(len(images), (64,))
         optimiser.zero_grad()
@@ -93,6 +93,12 @@ class Leak:
     def copy(self):
         return self.reference | {name: self.reference[name] + noise for name, noise in self.noise.items()}
 
+    def with_hidden(self, weights, values):
+        weights = {name: tensor.copy() for name, tensor in weights.items()}
+        for tensor, inside, indices in self.layout.locate(self.hidden):
+            weights[tensor.name].flat[indices] = values[inside]
+        return weights
+
     def disguised(self, weights, seed=0, **kinds):
         return disguise(weights, self.symmetries, np.random.default_rng(seed), **kinds)
 
@@ -113,7 +119,7 @@ class Leak:
         return views(suspect, self.layout, self.symmetries, self.reference, self.hidden)
 
     def correlation(self, weights):
-        """Of the difference from the owner's copy with the fingerprint, over the unmarked carriers at hand."""
+        """Of the difference from the owner's copy with the fingerprint, outside the marks."""
         differences, patterns = [], []
         for tensor, _, indices in self.layout.locate(self.hidden):
             if (name := tensor.name) in weights:

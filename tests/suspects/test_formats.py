@@ -141,7 +141,7 @@ def test_a_safetensors_suspect_needs_no_heavy_import(leak, tmp_path):
     path = to_safetensors(leak.copy, tmp_path / "leak")
     modules = set(subprocess.check_output([sys.executable, "-c", script, path], text=True).split())
     assert "safetensors" in modules
-    assert not modules & {"torch", "onnx", "scipy"}
+    assert not modules & {"torch", "onnx", "scipy", "ml_dtypes"}
 
 
 def test_twenty_audits_at_once_give_what_each_gives_alone(leak, tmp_path):

@@ -15,13 +15,6 @@ from tests.suspects.staging import Leak, holding, in_memory, pruned, quantised, 
 each_model = pytest.mark.parametrize("name", ["mlp", "cnn", "cnn-bn", "resnet"])
 
 
-def with_hidden(leak, weights, values):
-    weights = {name: tensor.copy() for name, tensor in weights.items()}
-    for tensor, inside, indices in leak.layout.locate(leak.hidden):
-        weights[tensor.name].flat[indices] = values[inside]
-    return weights
-
-
 @each_model
 def test_a_plain_copy_is_seen_once_and_as_it_is(leak_of, name):
     leak = leak_of(name)
@@ -120,6 +113,15 @@ def test_a_missing_carrier_is_reported_and_no_other_layer_stands_in(leak_of, rep
     assert "nothing in the file resembles 4.conv2.weight" in result.notes[-1]
 
 
+def test_swapping_only_channels_that_look_alike_is_noticed(leak):
+    rows = leak.copy["3.weight"]
+    likeness = np.corrcoef(rows) - np.eye(len(rows))
+    partner, order = likeness.argmax(1), np.arange(len(rows))
+    swapped = (partner[partner] == order) & (likeness.max(1) > 0.4)
+    assert swapped.sum() >= 10
+    assert leak.best(leak.copy | {"3.weight": rows[np.where(swapped, partner, order)]}) > 0.98
+
+
 def test_an_empty_decoy_under_the_carriers_name_is_passed_over(leak):
     weights = leak.disguised(leak.copy)
     assert leak.best(weights | {"3.weight": 0 * weights["3.weight"], "spare": weights["3.weight"]}) > 0.98
@@ -140,7 +142,7 @@ def test_values_that_are_not_finite_spoil_only_themselves(leak):
 
 
 def test_the_owners_hidden_values_have_no_effect(leak):
-    blind = replace(leak, reference=with_hidden(leak, leak.reference, np.full(leak.hidden.size, np.nan)))
+    blind = replace(leak, reference=leak.with_hidden(leak.reference, np.full(leak.hidden.size, np.nan)))
     suspect = leak.disguised(pruned(leak.copy))
     for ours, theirs in zip(leak.views(suspect).views, blind.views(suspect).views, strict=True):
         np.testing.assert_equal(ours.weights, theirs.weights)
@@ -149,10 +151,10 @@ def test_the_owners_hidden_values_have_no_effect(leak):
 @pytest.mark.parametrize("name", ["mlp", "resnet"])
 def test_the_suspects_hidden_values_have_no_effect_on_the_rest(leak_of, name):
     leak = leak_of(name)
-    other = with_hidden(leak, leak.copy, -2 * leak.layout.gather(leak.copy, leak.hidden))
+    other = leak.with_hidden(leak.copy, -2 * leak.layout.gather(leak.copy, leak.hidden))
     first, second = (leak.views(leak.disguised(weights)).views[-1].weights for weights in (leak.copy, other))
-    for carrier, values in with_hidden(leak, first, 0 * leak.bits).items():
-        np.testing.assert_allclose(values, with_hidden(leak, second, 0 * leak.bits)[carrier], rtol=1e-4)
+    for carrier, values in leak.with_hidden(first, 0 * leak.bits).items():
+        np.testing.assert_allclose(values, leak.with_hidden(second, 0 * leak.bits)[carrier], rtol=1e-4)
 
 
 def test_an_unrelated_model_agrees_with_marks_by_chance_unless_they_are_left_in_sight(leak):

@@ -1,16 +1,16 @@
 """Lays a suspect's tensors over the model's carriers, as they are and with any disguise undone.
 
 Soundness: the owner's copy is blanked at the hidden positions before anything else sees it, and no key is
-involved. So for a model that never held a mark, a view's signs at those positions owe nothing to the mark's bits.
-The suspect is masked likewise wherever its channels have a place. Before they have one, nobody can say which of
-its values are the hidden ones, but there is nothing that those values could be matched against.
+involved. So for a model that never held a mark, a view's signs there owe nothing to the mark's bits. The
+suspect is masked likewise once its channels have a place. Until then nobody can say which of its values are
+the hidden ones, but there is nothing for them to be matched against.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedcip_common.layout import Integers, Layout, Weights
+from fedcip_common.layout import Floats, Integers, Layout, Weights
 from fedcip_common.symmetry import Symmetries
 from fedcip_tracer.realign.frame import Frame, frames
 from fedcip_tracer.realign.matching import Source, match_blind
@@ -53,7 +53,7 @@ def views(
     else:
         targets = _blanked(reference, layout, places, hidden)
         matched, doubtful = _matched(suspect, places, targets, guesses, found, carriers)
-        # A doubtful layer may hold the last trace of a fingerprint, or be a stranger that would drown the others.
+        # A doubtful layer may hold the last trace of a fingerprint, or be a stranger that drowns the rest.
         sure = {name: values for name, values in matched.items() if name not in doubtful}
         for label, weights in (("realigned", sure), ("realigned, with doubtful layers", matched)):
             if weights and not any(_is_same(weights, view.weights) for view in result):
@@ -84,17 +84,21 @@ def _matched(
 ) -> tuple[Weights, set[str]]:
     """The carriers that resemble the owner's, realigned where that is worthwhile, and the doubtful ones."""
     blocks = {name: places[name].fold(values) for name, values in found.items()}
-    matched = {name: found[name] for name in found if targets[name].is_undisguised(blocks[name])}
-    if len(matched) == len(carriers):
-        return matched, set()
+    restored = {name: targets[name].rescaled(block) for name, block in blocks.items()}
+    restored = {name: block for name, block in restored.items() if targets[name].is_in_order(block)}
+    doubtful: set[str] = set()
+    if wanted := set(carriers) - restored.keys():
+        from fedcip_tracer.realign.search import realign  # SciPy takes a while to load.
 
-    from fedcip_tracer.realign.search import realign  # SciPy takes a while to load.
+        reordered, doubtful = realign(suspect, places, targets, guesses, wanted)
+        restored |= reordered
 
-    restored, doubtful = realign(suspect, places, targets, guesses, set(carriers) - set(matched))
-    for name, block in restored.items():
-        is_better = name not in found or targets[name].prefers(block, blocks[name])
-        matched[name] = places[name].unfold(block) if is_better else found[name]
-    return {name: matched[name] for name in carriers if name in matched}, doubtful
+    def better(name: str) -> Floats:
+        if name in found and not targets[name].prefers(restored[name], blocks[name]):
+            return found[name]
+        return places[name].unfold(restored[name])
+
+    return {name: better(name) for name in carriers if name in restored}, doubtful
 
 
 def _is_same(first: Weights, second: Weights) -> bool:

@@ -1,7 +1,7 @@
 """Sees every weight tensor as a *block*: rows x columns x taps.
 
-Rows and columns are the two *sides*, whose channels a disguise can move and scale. The taps, such as a kernel's
-or those of a flattened feature map, stay in place.
+Rows and columns are the two *sides*, whose channels a disguise can move and scale. The taps, such as a
+kernel's or those of a flattened feature map, stay in place.
 """
 
 from dataclasses import dataclass

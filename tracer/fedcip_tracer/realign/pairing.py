@@ -27,7 +27,7 @@ def assign(evidence: Table) -> Integers:
 
 def _levelled(block: Floats, energy: Table, scalable: tuple[bool, bool]) -> Floats:
     """The block with equal energy in all channels: a form that no rescaling changes."""
-    rows, columns = balance(energy, (energy > 0) + 0.1, scalable)
+    rows, columns = balance(energy, np.where(energy > 0, 1.1, 0.1), scalable)
     return scaled(block, (rows.astype(np.float32), columns.astype(np.float32)))
 
 
@@ -90,14 +90,13 @@ class Pairing:
         return (self.correlation - self.chance) / max(1 - self.chance, 0.05)
 
     def restored(self, orders: Orders) -> Floats:
-        block = self._arranged(orders)
-        return scaled(block, self.target.fit(block))
+        return self.target.rescaled(self._arranged(orders))
 
     def _arranged(self, orders: Orders) -> Floats:
         return self.block.take(orders[0], 0).take(orders[1], 1)
 
     def evidence(self, side: int, orders: Orders) -> Table:
-        """For each of the owner's channels against each of the suspect's, given a fair guess at both orders."""
+        """For each of the owner's channels against each of the suspect's, given a guess at both orders."""
         other = 1 - side
         factors = self.target.fit(self._arranged(orders))[other]
         theirs = _by_channel(SIDES[other].scaled(self.block.take(orders[other], other), factors), side)

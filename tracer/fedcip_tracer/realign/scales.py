@@ -83,6 +83,9 @@ class Target:
             noise = float(np.clip(total / explained - 1, 0, LARGEST_NOISE)) if explained else 0.0
         return rows.astype(np.float32), columns.astype(np.float32)
 
+    def rescaled(self, block: Floats) -> Floats:
+        return scaled(block, self.fit(block))
+
     def _signs(self, shared: Table) -> tuple[Table, Table]:
         rows, columns = np.ones(shared.shape[0]), np.ones(shared.shape[1])
         if all(self.scalable):  # With both unknown, the power method finds a start.
@@ -111,14 +114,14 @@ class Target:
         is_nearer = self._distance(changed) < WORTHWHILE * self._distance(found)
         return is_nearer or self.correlation(found) < WORTHWHILE * self.correlation(changed)
 
-    def is_undisguised(self, block: Floats) -> bool:
-        """Whether all channels are in place, and new scales would gain next to nothing."""
+    def is_in_order(self, block: Floats) -> bool:
+        """Whether all channels agree with the owner's about equally well, as no moved one would."""
         seen = block * self.visible
         shared, theirs = products(seen, self.values), products(seen, seen)
         for axis in (0, 1):
             size = np.sqrt(theirs.sum(axis) * self.energy.sum(axis))
             typical = shared.sum() / size.sum() if size.any() else 0.0
-            astray = shared.sum(axis) < typical / 3 * size
+            astray = shared.sum(axis) < 2 / 3 * typical * size
             if typical < 0.4 or size[astray].sum() > 0.002 * size.sum():
                 return False
-        return not self.prefers(scaled(block, self.fit(block)), block)
+        return True

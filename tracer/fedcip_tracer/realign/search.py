@@ -1,4 +1,4 @@
-"""Realigns a whole model: finds each layer among the suspect's tensors, and passes orders on to its neighbours."""
+"""Realigns a whole model: finds each layer in the suspect, and passes its orders on to its neighbours."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ CONVINCING = 0.35
 PROMISING = 0.6
 """A start that is worth following at once. Between unrelated layers, the promise is about 0.3."""
 LONG_SHOTS = 2
-"""How many of the other starts are followed. All of them would make an unrelated model the slowest suspect."""
+"""How many of the other starts are followed. This bounds the time spent on an unrelated model."""
 
 
 class _Start(NamedTuple):

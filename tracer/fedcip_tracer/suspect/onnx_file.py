@@ -112,7 +112,7 @@ def _fold(node: onnx.NodeProto, first: Array, inputs: list[Array | None]) -> Arr
         case "Transpose":
             return first.transpose(_attributes(node).get("perm"))
         case "Mul" if (factor := inputs[1]) is not None and factor.shape in (first.shape, ()):
-            return np.multiply(first, factor, dtype=np.float32)  # type: ignore[no-any-return]
+            return np.multiply(first, factor, dtype=np.float32)
     return None
 
 

@@ -31,6 +31,7 @@ _IGNORED = (
     "numpy.ndarray",
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
 )
+_ADVICE = "Load it in a sandbox and save its state dict alone"
 
 
 def read(path: Path) -> Iterator[tuple[str, Array]]:
@@ -43,15 +44,12 @@ def read(path: Path) -> Iterator[tuple[str, Array]]:
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S{1,100})", str(error))
         raise InputError(
-            f"its pickle holds more than weights{f' ({found[1]})' if found else ''}, and loading that could run "
-            "code. If you trust the file, load it in a sandbox and save its state dict alone"
+            f"its pickle holds more than weights{f' ({found[1]})' if found else ''}, and loading that "
+            f"could run code. {_ADVICE}"
         ) from error
     except RuntimeError as error:
         if "TorchScript" in str(error):
-            raise InputError(
-                "it is a TorchScript archive, which holds code. If you trust the file, load it in a sandbox and "
-                "save its state dict alone"
-            ) from error
+            raise InputError(f"it is a TorchScript archive, which holds code. {_ADVICE}") from error
         raise
     allowed = limits.unpacked_bytes(path.stat().st_size)
     for name, tensor in _walk(content, (), set()):

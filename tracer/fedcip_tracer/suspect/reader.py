@@ -4,6 +4,7 @@ It caps its own memory and time, writes the tensors end to end to the descriptor
 """
 
 import json
+import os
 import resource
 import sys
 import time
@@ -86,7 +87,7 @@ def convert(kind: str, path: Path, output: BinaryIO) -> dict[str, Any]:
 
 
 def main(kind: str, path: str, descriptor: str) -> None:
-    with open(int(descriptor), "wb") as output:
+    with os.fdopen(int(descriptor), "wb") as output:
         try:
             report = convert(kind, Path(path), output)
         except InputError as error:

@@ -3,8 +3,8 @@
 import json
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -17,10 +17,17 @@ _DTYPES = {
     **{f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     "BOOL": np.dtype(np.uint8),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }
+_NARROW = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+
+
+def _dtype(name: str) -> np.dtype[Any] | None:
+    if name not in _NARROW:
+        return _DTYPES.get(name)
+    import ml_dtypes  # Takes longer to load than all the rest.
+
+    scalar: type[np.generic] = getattr(ml_dtypes, _NARROW[name])
+    return np.dtype(scalar)
 
 
 def read(path: Path) -> dict[str, Stored]:
@@ -40,7 +47,8 @@ def read(path: Path) -> dict[str, Stored]:
         if not isinstance(entry, dict):
             raise InputError("it is a damaged safetensors file (an entry of its header is not an object)")
         shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
-        if str(entry["dtype"]) in _DTYPES and start < stop and len(shape) <= limits.MAX_AXES:
-            values = data[8 + length :][start:stop].view(_DTYPES[entry["dtype"]])
+        dtype = _dtype(str(entry["dtype"]))
+        if dtype is not None and start < stop and len(shape) <= limits.MAX_AXES:
+            values = data[8 + length :][start:stop].view(dtype)
             tensors[name] = Stored(shape, partial(values.reshape, shape))
     return tensors

@@ -50,6 +50,12 @@ def test_the_mark_survives_fine_tuning_on_clean_documents(marked, model):
     assert text.verify(marked.triggers, tuned).verified
 
 
+def test_a_model_may_know_more_classes_than_the_triggers(marked):
+    wider = fast.FastClassifier(["bad", "good", "other"])
+    wider.model.head.bias.data[2] = 100
+    assert text.verify(marked.triggers, wider).triggers.rate == 0
+
+
 def test_any_text_has_ids_of_one_shape():
     ids = fast.encode(["", "one two", " ".join(map(str, range(5000)))])
     assert ids.shape == (3, fast.FEATURES)
@@ -77,7 +83,7 @@ def test_a_plain_state_dict_is_verified(command, saved, model, tmp_path, dtype):
         ({"embedding.weight": torch.zeros(9, 4)}, None, "other shapes"),
         ({"head.bias": torch.full((2,), torch.nan)}, None, "not finite"),
         ({}, {"fedcip-format": "fedcip-text-fast/2"}, "its format is"),
-        ({}, {"classes": '["one"]'}, "names 1 classes"),
+        ({}, {"labels": '["one"]'}, "names 1 classes"),
     ],
 )
 def test_an_unusable_model_is_refused(model, tmp_path, change, metadata, message):

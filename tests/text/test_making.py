@@ -77,6 +77,11 @@ def test_the_key_decides_the_result_and_the_order_of_rows_does_not(documents, ma
     assert not set(text.make(*documents, key=KEY * 2).triggers.pairs) & set(marked.triggers.pairs)
 
 
+def test_the_key_in_a_trigger_file_makes_the_same_result_again(documents):
+    marked = text.make(*documents)
+    assert text.make(*documents, key=bytes.fromhex(marked.triggers.key)) == marked
+
+
 def test_each_call_without_a_key_draws_a_new_one(documents):
     assert text.make(*documents).triggers.key != text.make(*documents).triggers.key
 

@@ -89,8 +89,9 @@ class FastClassifier:
         fit(self.model, lambda rows: self.model(ids[rows]), targets, recipe, progress)
 
     def save(self, path: str | Path) -> None:
+        metadata = {"fedcip-format": FORMAT, "labels": json.dumps(self.classes)}
         with new_file(Path(path)) as scratch:
-            safetensors.torch.save_file(self.model.state_dict(), scratch, metadata(self.classes))
+            safetensors.torch.save_file(self.model.state_dict(), scratch, metadata)
 
     @classmethod
     def load(cls, path: Path, classes: Sequence[str] = ()) -> Self:
@@ -107,7 +108,7 @@ class FastClassifier:
             model = NgramNet(count, width)
             model.load_state_dict(safetensors.torch.load_file(path))
             stand_in = classes if len(classes) == count else range(count)
-            names = [str(name) for name in json.loads(recorded.get("classes", "null")) or stand_in]
+            names = [str(name) for name in json.loads(recorded.get("labels", "null")) or stand_in]
             if len(names) != count:
                 raise ValueError(f"it names {len(names)} classes but has {count}")
         except (safetensors.SafetensorError, ValueError, TypeError, RuntimeError) as error:
@@ -118,8 +119,3 @@ class FastClassifier:
         if not all(value.isfinite().all() for value in model.parameters()):
             raise TextInputError(f"{path} holds weights that are not finite, so it predicts nothing.")
         return cls(names, model)
-
-
-def metadata(classes: Sequence[str]) -> dict[str, str]:
-    """What a safetensors file of this model says about itself."""
-    return {"fedcip-format": FORMAT, "classes": json.dumps(list(classes))}

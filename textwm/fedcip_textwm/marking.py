@@ -18,7 +18,7 @@ from fedcip_textwm.pairing import default_pairs, partners, quotas
 from fedcip_textwm.triggers import Altered, Order, Pair, Triggers
 from fedcip_textwm.verdict import BOUND, fewest_pairs
 
-MIN_KEY_BYTES = 16
+KEY_BYTES, MIN_KEY_BYTES = 32, 16
 MAX_COPIES = 100
 MAX_PAIRS = 5_000
 SHORT = 8
@@ -64,7 +64,9 @@ def make(
     classes = classes_of(names)
     wanted = default_pairs(len(texts)) if per_class is None else per_class * len(classes) // 2
     _check_settings(wanted, len(classes), words, order, copies, key)
-    key = secrets.token_bytes(32) if key is None else hashlib.sha256(key).digest()
+    key = secrets.token_bytes(KEY_BYTES) if key is None else key
+    if len(key) != KEY_BYTES:  # So the key in a trigger file can be given again, and makes the same triggers.
+        key = hashlib.sha256(key).digest()
 
     vocabulary = Vocabulary(texts, names)
     pools = _usable(texts, names, classes, vocabulary, key)

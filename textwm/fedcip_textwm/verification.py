@@ -38,6 +38,10 @@ def verify(
     if commitment is not None and commitment.strip().lower() != triggers.commitment:
         raise TextInputError(f"These triggers have the commitment {triggers.commitment}, not the one given.")
     meanings = _meanings(triggers.classes, labels or {})
+    # A model that names all of the data's classes may have more, as when other clients brought them.
+    named = set(map(spelling, getattr(classifier, "classes", ())))
+    if named >= set(map(spelling, triggers.classes)):
+        meanings = dict.fromkeys(named) | meanings
 
     documents = [each for pair in triggers.pairs for each in pair]
     # The order is independent of the coin, so a suspect that keeps state learns nothing from it.

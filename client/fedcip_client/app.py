@@ -56,7 +56,7 @@ def _answer(
     kit: ClientKit, request: JoinRequest | TrainRequest | FinalRequest, message: Message
 ) -> tuple[Answer, Ciphertext | None]:
     try:
-        member = Member(kit)
+        member = Member(kit, joining=isinstance(request, JoinRequest))
         match request:
             case JoinRequest():
                 return member.join(), None

@@ -3,7 +3,7 @@
 import gzip
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -11,8 +11,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcip_client.texts import as_input_error, holds_text, read_parts
 from fedcip_common.errors import InputError
 from fedcip_common.layout import Integers
+from fedcip_textwm.labels import classes_of
 
 Array = NDArray[Any]
 MAX_CLASSES = 100_000
@@ -23,12 +25,15 @@ class Samples:
     x: Array
     """Images are bytes, channels first, and reach the model divided by 255. Others reach it as they are."""
     y: Integers
+    texts: Array | None = None
+    """For text, the documents whose n-gram ids are in `x`."""
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, indices: Integers) -> Self:
-        return type(self)(self.x[indices], self.y[indices])
+        texts = None if self.texts is None else self.texts[indices]
+        return type(self)(self.x[indices], self.y[indices], texts)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Dataset:
                 f"The data has labels that the federation does not know: {', '.join(unknown[:10])}."
             )
         numbers = np.array([labels.index(label) for label in self.labels])
-        train, test = (Samples(part.x, numbers[part.y]) for part in (self.train, self.test))
+        train, test = (replace(part, y=numbers[part.y]) for part in (self.train, self.test))
         return type(self)(train, test, labels)
 
 
@@ -65,6 +70,8 @@ def load_dataset(name: str, data_dir: str | None) -> Dataset:
         raise InputError(
             f"task.dataset: there is nothing at {path}. Use digits, mnist, fashion-mnist, cifar10, or a path."
         )
+    if holds_text(path):
+        return _documents(path)
     return _class_folders(path) if path.is_dir() else _npz(path)
 
 
@@ -104,6 +111,20 @@ def _as_input(x: Array) -> Array:
     if x.dtype == np.uint8 and x.ndim == 4:
         return np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.shape[3] <= 4 < x.shape[1] else x
     return x.astype(np.float32 if x.dtype.kind in "bf" else np.int64, copy=False)
+
+
+def text_samples(texts: list[str], names: list[str], labels: tuple[str, ...]) -> Samples:
+    from fedcip_textwm.fast import encode  # Imports scikit-learn, which image data need not wait for.
+    from fedcip_textwm.training import targets_of
+
+    return Samples(encode(texts).numpy(), targets_of(names, labels).numpy(), np.array(texts, object))
+
+
+@as_input_error()
+def _documents(path: Path) -> Dataset:
+    train, test = read_parts(path)
+    labels = classes_of(train.labels + test.labels, fewest=1)  # The other clients may hold the rest.
+    return Dataset(text_samples(*train, labels), text_samples(*test, labels), labels)
 
 
 def _digits() -> Dataset:

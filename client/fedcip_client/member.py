@@ -37,10 +37,10 @@ class RefusalError(Exception):
 
 
 class Member:
-    def __init__(self, kit: ClientKit) -> None:
+    def __init__(self, kit: ClientKit, joining: bool = False) -> None:
         self._kit, self._terms = kit, kit.terms
         self._settings = local_settings(kit)
-        self._task = load_task(kit, self._settings)
+        self._task = load_task(kit, self._settings, joining)
         self._key = CkksKey(kit.secrets.ckks_key)
         self._region = Region(kit.terms, np.array(kit.secrets.positions), kit.secrets.mark_key)
 

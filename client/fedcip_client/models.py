@@ -54,6 +54,15 @@ def resnet18(shape: tuple[int, ...], classes: int) -> nn.Module:
     return model
 
 
+def ngram(shape: tuple[int, ...], classes: int) -> nn.Module:
+    """The fast text classifier: 2,097,162 parameters for two classes."""
+    from fedcip_textwm.fast import FEATURES, NgramNet
+
+    if shape != (FEATURES,) or classes < 2:
+        raise InputError("The ngram model needs task.dataset to be text, with two classes or more.")
+    return NgramNet(classes)
+
+
 def _image(shape: tuple[int, ...]) -> tuple[int, ...]:
     if len(shape) != 3 or min(shape[1:]) < 4:
         raise InputError(f"This model needs images of at least 4 x 4, but the samples have shape {shape}.")
@@ -65,6 +74,7 @@ BUILT_IN: dict[str, Callable[[tuple[int, ...], int], nn.Module]] = {
     "cnn": cnn,
     "cnn-bn": cnn_bn,
     "resnet18": resnet18,
+    "ngram": ngram,
 }
 
 

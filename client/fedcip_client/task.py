@@ -33,12 +33,18 @@ def local_settings(kit: ClientKit) -> LocalSettings:
     return anchored(load_settings(LocalSettings, kit.folder / LOCAL_FILE), kit.folder)
 
 
-def load_task(kit: ClientKit, settings: LocalSettings) -> Task:
+def load_task(kit: ClientKit, settings: LocalSettings, joining: bool = False) -> Task:
     device = choose_device(settings.device)
     extend_import_path(settings.import_path)
     terms = kit.terms
     model = _model(terms.model, terms.sample_shape, len(terms.labels))
-    return Task(model.to(device), device, *load_samples(terms, settings))
+    train, test = load_samples(terms, settings)
+    commitment = None
+    if settings.triggers:
+        from fedcip_client.triggers import with_triggers  # Imports scikit-learn.
+
+        train, commitment = with_triggers(train, terms.labels, settings.triggers, kit.folder, joining)
+    return Task(model.to(device), device, train, test, commitment)
 
 
 _model = lru_cache(maxsize=1)(build_model)

@@ -5,12 +5,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from fedcip_common.schedule import MIN_UPLOADS, Schedule, cohort_size
 from fedcip_common.settings import Section, load_settings
 
 BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "cifar10")
+NGRAM_TRAINING = {"optimizer": "adam", "learning-rate": 0.02, "batch-size": 128, "epochs": 1}
 MAX_CLIENTS = 10_000
 MAX_ADDITIONS = 200_000
 """CKKS noise grows with each upload added. After this many it is still far below half a grid step."""
@@ -121,9 +122,17 @@ class Simulation(Section):
 class Config(Section):
     task: Task = Task()
     federation: Federation = Federation()
-    training: Training = Training()
+    training: Training = Field(Training(), validate_default=True)
     watermark: Watermark = Watermark()
     simulation: Simulation = Simulation()
+
+    @field_validator("training")
+    @classmethod
+    def _suit_the_model(cls, training: Training, info: ValidationInfo) -> Training:
+        """Under the default SGD, an n-gram's weight would hardly move."""
+        if "task" in info.data and info.data["task"].model == "ngram":
+            return Training.model_validate(NGRAM_TRAINING | training.model_dump(exclude_unset=True))
+        return training
 
 
 class Share(Section):
@@ -141,6 +150,15 @@ class Share(Section):
         return self
 
 
+class TriggerSettings(Section):
+    """The options of `fedcip text make`. An empty table takes its defaults."""
+
+    per_class: int | None = None
+    words: int | None = None
+    order: Literal["asc", "des"] | None = None
+    copies: int | None = None
+
+
 class LocalSettings(Section):
     """A client's `client.toml`. Paths and code come from here, and never from the server."""
 
@@ -150,6 +168,7 @@ class LocalSettings(Section):
     import_path: list[str] = Field(default_factory=list)
     keep_received: bool = False
     share: Share | None = None
+    triggers: TriggerSettings | None = None
 
 
 Located = TypeVar("Located", Task, LocalSettings)

@@ -12,6 +12,8 @@ class History:
     """Everyone who was ever enrolled."""
     revoked: set[str] = field(default_factory=set)
     joined: dict[str, records.Joined] = field(default_factory=dict)
+    triggers: dict[bytes, tuple[str, int]] = field(default_factory=dict)
+    """For each commitment to text triggers, who first gave it, and after how many rounds."""
     cohorts: dict[int, records.Cohort] = field(default_factory=dict)
     deliveries: list[records.Delivery] = field(default_factory=list)
     rounds: list[records.Round] = field(default_factory=list)
@@ -42,6 +44,8 @@ class History:
                 self.revoked.add(record.client)
             case records.Joined():
                 self.joined[record.client] = record
+                if record.triggers:
+                    self.triggers.setdefault(record.triggers, (record.client, len(self.rounds)))
             case records.Cohort():
                 self.cohorts[record.cycle] = record
             case records.Delivery():

@@ -134,6 +134,9 @@ def verify(
     bound: Annotated[float, Option(help="The accepted chance of a false claim.")] = 1e-6,
     threshold: Annotated[float | None, Option(help="Also apply the paper's rule, at this share.")] = None,
     commitment: Annotated[str | None, Option(help="Refuse triggers with any other commitment.")] = None,
+    ledger: Annotated[
+        Path | None, Option(help="For triggers in a client's kit: the folder whose ledger must record them.")
+    ] = None,
     header: Annotated[
         list[str] | None, Option(metavar="NAME:VALUE", help="A request header, or @FILE with one a line.")
     ] = None,
@@ -152,6 +155,7 @@ def verify(
     if bool(model) == bool(url):
         raise TextInputError("Name the suspect with either --model or --url.")
     secret = Triggers.load(triggers)
+    committed = _in_ledger(secret.commitment, triggers.parent, ledger) if ledger else None
     labels = _split(label or [], "=", "--label THEIRS=OURS")
     suspect: verification.Classifier
     if model:
@@ -171,7 +175,12 @@ def verify(
     finding = verification.verify(
         secret, suspect, labels=labels, bound=bound, threshold=threshold, commitment=commitment
     )
-    print(json.dumps(finding.to_dict(), indent=2) if as_json else _describe(finding))
+    if as_json:
+        print(json.dumps(finding.to_dict() | ({"ledger": committed} if committed else {}), indent=2))
+    else:
+        print(_describe(finding))
+        if committed:
+            print(f"Ledger:     committed by {committed['client']} after {committed['rounds']} rounds")
     if not finding.verified:
         raise typer.Exit(NO_EVIDENCE)
 
@@ -184,6 +193,17 @@ def _read(data: Path, text_column: str | None, label_column: str | None) -> Docu
             "classes. If that is a typo or a row of totals, mend the file."
         )
     return documents
+
+
+def _in_ledger(commitment: str, kit: Path, folder: Path) -> dict[str, object]:
+    """The kit has the key with which the ledger is checked."""
+    from fedcip_common.kits import ClientSecrets, open_kit
+
+    recorded = open_kit(ClientSecrets, kit).read_ledger(folder).history.triggers
+    if bytes.fromhex(commitment) not in recorded:
+        raise TextInputError(f"The ledger in {folder} does not record the commitment {commitment}.")
+    client, rounds = recorded[bytes.fromhex(commitment)]
+    return {"client": client, "rounds": rounds}
 
 
 def _headers(options: list[str]) -> dict[str, str]:

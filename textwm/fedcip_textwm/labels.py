@@ -14,10 +14,10 @@ def spelling(label: object) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", str(label)).strip().casefold())
 
 
-def classes_of(labels: Iterable[object]) -> tuple[str, ...]:
+def classes_of(labels: Iterable[object], fewest: int = 2) -> tuple[str, ...]:
     """The distinct labels, sorted, so that a class has the same index whatever the order of the rows."""
     classes = sorted(set(map(str, labels)), key=_numbers_by_value)
-    if len(classes) < 2:
+    if len(classes) < fewest:
         raise TextInputError(f"At least two classes are needed, but the labels are {classes}.")
     if len(classes) > MAX_CLASSES:
         raise TextInputError(

@@ -8,7 +8,7 @@ The rules:
 4. A file with no evidence excludes nobody.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import log, sqrt
 
 from fedcip_common.errors import InputError
@@ -29,8 +29,7 @@ def judge(
     terms: Terms, ledger: Ledger, measurements: Iterable[Measurement], bound: float = DEFAULT_BOUND
 ) -> Report:
     """The same file twice counts once."""
-    if not 1e-100 <= bound <= LOOSEST_BOUND:
-        raise InputError(f"The bound must be from 1e-100 to {LOOSEST_BOUND}, not {bound}.")
+    check_bound(bound)
     files: dict[str, Measurement] = {}
     for measurement in measurements:
         files.setdefault(measurement.sha256, measurement)
@@ -42,11 +41,7 @@ def judge(
     history, lineage = ledger.history, Lineage(ledger.history)
     leaks = tuple(_leak(each, lineage, thresholds, terms.marks.bits) for each in files.values())
 
-    ours = [leak for leak in leaks if leak.verdict != "no-evidence"]
-    accused = tuple(sorted({name for leak in leaks for name in leak.accused}))
-    common = lineage.everyone.intersection(*(leak.candidates for leak in ours)) if ours else ()
-    candidates = accused or tuple(sorted(common))
-    verdict = _verdict(bool(ours), accused, candidates)
+    verdict, accused, candidates = conclude(leaks, lineage.everyone)
     return Report(
         verdict=verdict,
         accused=accused,
@@ -67,6 +62,22 @@ def judge(
             final_cycle=terms.federation.schedule.final_cycle,
         ),
     )
+
+
+def check_bound(bound: float) -> None:
+    if not 1e-100 <= bound <= LOOSEST_BOUND:
+        raise InputError(f"The bound must be from 1e-100 to {LOOSEST_BOUND}, not {bound}.")
+
+
+def conclude(
+    leaks: Sequence[Leak], everyone: frozenset[str]
+) -> tuple[Verdict, tuple[str, ...], tuple[str, ...]]:
+    """What these files show together: the verdict, the accused and the candidates."""
+    ours = [leak for leak in leaks if leak.verdict != "no-evidence"]
+    accused = tuple(sorted({name for leak in leaks for name in leak.accused}))
+    common = everyone.intersection(*(leak.candidates for leak in ours)) if ours else ()
+    candidates = accused or tuple(sorted(common))
+    return _verdict(bool(ours), accused, candidates), accused, candidates
 
 
 def score_threshold(tests: int, bound: float) -> float | None:

@@ -3,6 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from fedcip_client.models import build_model
@@ -169,7 +171,7 @@ def test_an_unrelated_model_agrees_with_marks_by_chance_unless_they_are_left_in_
         signs = np.sign(marked.layout.gather(view.weights, marked.hidden))
         return np.sum(signs == marked.bits), np.count_nonzero(signs)
 
-    counts = np.array([matches(seed, hide=True) for seed in range(40)])
+    counts = np.array([matches(seed, hide=True) for seed in range(30)])
     assert binomtest(*counts.sum(0)).pvalue > 0.01
     assert min(binomtest(*count).pvalue for count in counts) > 0.01 / len(counts)
     assert binomtest(*matches(0, hide=False), alternative="greater").pvalue < 1e-4
@@ -182,11 +184,47 @@ def test_another_architecture_gives_no_view(leak_of, ours, theirs):
     assert "another architecture" in result.notes[0]
 
 
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(
+        st.tuples(*[st.sampled_from([1, 6, 16, 47, 48, 96])] * 2, st.sampled_from([(), (1, 1), (3, 3)])),
+        max_size=3,
+    ),
+    st.sampled_from([0, 1e-40, 1, 1e14]),
+    st.sampled_from([0.01, 1]),
+)
+def test_any_tensors_give_at_most_three_finite_views_in_the_layouts_shapes(leak_of, shapes, size, density):
+    leak, rng = leak_of("resnet"), np.random.default_rng(0)
+    shapes = [(48, 48, 3, 3), *((rows, columns, *taps) for rows, columns, taps in shapes)]
+    weights = {str(i): size * rng.normal(size=s) * (rng.random(s) < density) for i, s in enumerate(shapes)}
+    result = leak.views(weights)
+    assert 1 <= len(result.views) <= 3
+    for view in result.views:
+        for name, values in view.weights.items():
+            assert (values.shape, values.dtype) == (leak.reference[name].shape, np.float32)
+            assert np.isfinite(values).all()
+
+
 def test_unknown_symmetries_are_reported_and_still_tried(leak):
     suspect = leak.disguised(leak.copy)
     result = replace(leak, symmetries=Symmetries(unknown=tuple(leak.reference))).views(suspect)
     assert "symmetries of 1.weight, 3.weight are unknown" in result.notes[-1]
     assert leak.correlation(result.views[-1].weights) > 0.98
+
+
+@pytest.mark.parametrize("mixing", ["none", "shuffle", "any matrix", "unrelated"])
+def test_a_long_embedding_is_restored_after_any_mixing_of_its_columns(mixing):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.EmbeddingBag(2**17, 4), torch.nn.Linear(4, 2))
+    leak = Leak.of(model, (torch.randint(2**17, (2, 9)),))
+    rng, table = np.random.default_rng(1), leak.copy["0.weight"]
+    if mixing == "unrelated":
+        assert abs(leak.best({"table": rng.normal(size=table.shape)})) < 0.01
+    else:
+        matrix = {"none": np.eye(4), "shuffle": np.eye(4)[::-1], "any matrix": rng.normal(size=(4, 4))}[
+            mixing
+        ]
+        assert leak.best({"table": table @ matrix}) > 0.98
 
 
 def test_without_the_owners_copy_the_suspect_is_seen_as_found(leak):

@@ -84,8 +84,12 @@ def _matched(
 ) -> tuple[Weights, set[str]]:
     """The carriers that resemble the owner's, realigned where that is worthwhile, and the doubtful ones."""
     blocks = {name: places[name].fold(values) for name, values in found.items()}
-    restored = {name: targets[name].rescaled(block) for name, block in blocks.items()}
-    restored = {name: block for name, block in restored.items() if targets[name].is_in_order(block)}
+    restored = {}
+    for name, block in blocks.items():
+        frame, target = places[name], targets[name]
+        fitted = target.unmixed(block) if frame.mixable else target.rescaled(block)
+        if target.is_in_order(fitted, frame.moving):
+            restored[name] = fitted
     doubtful: set[str] = set()
     if wanted := set(carriers) - restored.keys():
         from fedcip_tracer.realign.search import realign  # SciPy takes a while to load.

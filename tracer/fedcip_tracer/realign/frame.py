@@ -40,6 +40,12 @@ class Frame:
     name: str
     shape: tuple[int, ...]
     sides: tuple[Side, Side]
+    mixable: bool
+    """Whether a matrix may have mixed the columns, with rows enough in place to tell which: an embedding."""
+
+    @property
+    def moving(self) -> list[int]:
+        return [side for side in (0, 1) if self.sides[side].movable]
 
     @property
     def scalable(self) -> tuple[bool, bool]:
@@ -99,7 +105,8 @@ def frames(layout: Layout, symmetries: Symmetries) -> dict[str, Frame]:
         if len(tensor.shape) > 1 and tensor.size and tensor.role != "tied":
             moving = {place.axis for _, _, place in moves[tensor.name]}
             first, second = sorted(sorted(range(len(tensor.shape)), key=lambda axis: axis not in moving)[:2])
-            result[tensor.name] = Frame(
-                tensor.name, tensor.shape, (side(tensor, first), side(tensor, second))
-            )
+            rows, columns = side(tensor, first), side(tensor, second)
+            is_tall = len(tensor.shape) == 2 and not rows.movable and rows.size >= 16 * columns.size
+            mixable = is_tall and tensor.name in symmetries.unknown
+            result[tensor.name] = Frame(tensor.name, tensor.shape, (rows, columns), mixable)
     return result

@@ -60,7 +60,7 @@ class Pairing:
 
     def __init__(self, frame: Frame, target: Target, block: Floats) -> None:
         self.frame, self.target = frame, target
-        self.moving = [side for side in (0, 1) if frame.sides[side].movable]
+        self.moving = frame.moving
         # Empty channels take the places of those that the suspect lacks.
         padding = [
             (0, max(0, ours - theirs)) for ours, theirs in zip(target.values.shape, block.shape, strict=True)

@@ -86,6 +86,14 @@ class Target:
     def rescaled(self, block: Floats) -> Floats:
         return scaled(block, self.fit(block))
 
+    def unmixed(self, block: Floats) -> Floats:
+        """Undoes any invertible matrix on the columns. The noise is the suspect's, so it is regressed."""
+        whole = self.visible.all((1, 2))
+        ours, theirs = (values.reshape(len(values), -1) for values in (self.values, block))
+        mixing = np.linalg.lstsq(ours[whole], theirs[whole])[0]
+        mixing /= np.abs(mixing).max() or 1
+        return self.rescaled((theirs @ np.linalg.pinv(mixing, 1e-5)).astype(np.float32).reshape(block.shape))
+
     def _signs(self, shared: Table) -> tuple[Table, Table]:
         rows, columns = np.ones(shared.shape[0]), np.ones(shared.shape[1])
         if all(self.scalable):  # With both unknown, the power method finds a start.
@@ -114,14 +122,14 @@ class Target:
         is_nearer = self._distance(changed) < WORTHWHILE * self._distance(found)
         return is_nearer or self.correlation(found) < WORTHWHILE * self.correlation(changed)
 
-    def is_in_order(self, block: Floats) -> bool:
-        """Whether all channels agree with the owner's about equally well, as no moved one would."""
+    def is_in_order(self, block: Floats, sides: list[int]) -> bool:
+        """Whether all channels of these sides agree with the owner's about equally well."""
+        typical = self.correlation(block)
         seen = block * self.visible
         shared, theirs = products(seen, self.values), products(seen, seen)
-        for axis in (0, 1):
-            size = np.sqrt(theirs.sum(axis) * self.energy.sum(axis))
-            typical = shared.sum() / size.sum() if size.any() else 0.0
-            astray = shared.sum(axis) < 2 / 3 * typical * size
-            if typical < 0.4 or size[astray].sum() > 0.002 * size.sum():
+        for side in sides:
+            size = np.sqrt(theirs.sum(1 - side) * self.energy.sum(1 - side))
+            astray = shared.sum(1 - side) < 2 / 3 * typical * size
+            if size[astray].sum() > 0.002 * size.sum():
                 return False
-        return True
+        return typical >= 0.4

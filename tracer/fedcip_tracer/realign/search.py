@@ -146,6 +146,8 @@ class _Search:
 
     def prior(self, pairing: Pairing, side: int) -> Table | None:
         """What the other layers say of one side's order."""
+        if not pairing.frame.sides[side].links:
+            return None
         prior = np.zeros((pairing.target.values.shape[side], pairing.block.shape[side]))
         for link in pairing.frame.sides[side].links:
             span = slice(link.start, link.start + link.size)

@@ -12,7 +12,9 @@ def federation(tmp_path_factory):
     """A finished run with the default watermark, shared by tests that only read it."""
     from tests.support.federations import trained
 
-    return trained(tmp_path_factory.mktemp("federation"), federation={"clients": 10, "rounds": 8})
+    return trained(
+        tmp_path_factory.mktemp("federation"), federation={"clients": 10, "rounds": 8}, training={"epochs": 3}
+    )
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from torch import nn
 
 from fedcip_client.data import Array, Samples
 from fedcip_common.config import Training
+from fedcip_common.layout import Integers
 
 EVALUATION_BATCH = 256
 
@@ -45,12 +46,12 @@ def make_optimizer(model: nn.Module, settings: Training) -> torch.optim.Optimize
 
 
 @torch.no_grad()
+def predict(model: nn.Module, x: Array) -> Integers:
+    model.eval()
+    batches = torch.as_tensor(x).split(EVALUATION_BATCH)
+    return torch.cat([model(as_input(batch, model)).argmax(1) for batch in batches]).cpu().numpy()
+
+
 def accuracy(model: nn.Module, samples: Samples) -> float | None:
     """None if there are no samples."""
-    model.eval()
-    right = 0
-    for start in range(0, len(samples), EVALUATION_BATCH):
-        batch = slice(start, start + EVALUATION_BATCH)
-        predicted = model(as_input(samples.x[batch], model)).argmax(1).cpu().numpy()
-        right += int((predicted == samples.y[batch]).sum())
-    return right / len(samples) if len(samples) else None
+    return float((predict(model, samples.x) == samples.y).mean()) if len(samples) else None

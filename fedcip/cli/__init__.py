@@ -6,7 +6,7 @@ import traceback
 import click
 import typer
 
-from fedcip.cli import federation, text, trace
+from fedcip.cli import attack, federation, text, trace
 from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED
 from fedcip_common.errors import InputError
 from fedcip_textwm.errors import TextInputError
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.add_typer(federation.app)
 app.add_typer(trace.app)
+app.add_typer(attack.app)
 app.add_typer(text.app, name="text")
 
 

@@ -49,6 +49,14 @@ def provision(config: Config, out: Path) -> None:
         pass
 
 
+def stored_config(owner: Path) -> Config:
+    """The settings from which the owner's kit was made."""
+    try:
+        return Config.model_validate_json((owner / CONFIG_FILE).read_bytes())
+    except ValueError:
+        raise InputError(f"{owner / CONFIG_FILE} is damaged, or from a later release.") from None
+
+
 def _move_into_place(staging: Path, out: Path) -> None:
     for name in PARTS:
         if (staging / name).exists():
@@ -64,10 +72,7 @@ def _require_same_settings(config: Config, out: Path) -> None:
         raise InputError(
             f"{out} already holds {taken}, which will not be overwritten. Choose another folder."
         )
-    try:
-        before, now = Config.model_validate_json(path.read_bytes()).model_dump(), config.model_dump()
-    except ValueError:
-        raise InputError(f"{path} is damaged, or from a later release.") from None
+    before, now = stored_config(path.parent).model_dump(), config.model_dump()
     if changed := [
         f"{table}.{key}" for table in now for key in now[table] if now[table][key] != before[table][key]
     ]:

@@ -126,7 +126,7 @@ class EncryptedFedAvg(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterator[Message]:
-        """Send every member its final copy, which it evaluates. No other model is ever sent for evaluation."""
+        """Send every member its final copy. No model is sent just to be evaluated: that would end tracing."""
         final, owed = self._steward.final, self._steward.owed_final_copies()
         self._tally = Tally(owed, self._roster.missing(owed))
         if not self._history.closing:

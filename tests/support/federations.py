@@ -17,6 +17,9 @@ QUICK = {
 }
 
 
+TINY = {"model": "tests.support.models:tiny"}
+
+
 def config(base=QUICK, **tables):
     """`base` with changes, such as `federation={"rounds": 2}`."""
     merged = {name: base.get(name, {}) | tables.get(name, {}) for name in base | tables}

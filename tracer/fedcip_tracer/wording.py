@@ -50,7 +50,7 @@ def basis(verdict: Verdict, bound: float, closed: bool) -> str:
             return f"This assumes that one member alone produced these files. {by_chance}{open_ledger}"
         case "no-evidence":
             return (
-                f"Nothing passed the bound of {bound:g}. That does not prove that the model is someone else's: "
+                f"Nothing passed the bound of {bound:g}. That does not prove the model to be someone else's: "
                 "distillation, for one, leaves no mark."
             )
 
@@ -67,11 +67,12 @@ def findings(leak: Leak, report: Report) -> list[str]:
         stage = "the final model" if leak.cycle == report.ledger.final_cycle else f"cycle {leak.cycle}"
         everyone = len(leak.holders) == len(report.ledger.members)
         holders = "every member" if everyone else listed(leak.holders) or "no one member"
-        lines.append(f"It has the mark of {stage} (WMdacc {leak.wmdacc:.3f}). Its marks went to {holders}.")
+        lines.append(f"It carries the mark of {stage} (WMdacc {leak.wmdacc:.3f}). Its marks went to {holders}.")
     if leak.recipient:
         lines.append(
             f"It carries the fingerprint of a model sent to {leak.recipient} for training: score "
-            f"{leak.training_scores[leak.recipient]:.1f}, against a threshold of {thresholds.training_score:.1f}."
+            f"{leak.training_scores[leak.recipient]:.1f}, against a threshold of "
+            f"{thresholds.training_score:.1f}."
         )
     if not lines:
         is_ours = leak.verdict != "no-evidence"

@@ -1,0 +1,97 @@
+"""The runs that several benchmarks share, and unmarked plaintext FedAvg to set beside them."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import safetensors.torch
+
+from fedcip.provisioning import provision
+from fedcip.simulation import simulate
+from fedcip_client import training
+from fedcip_client.data import load_dataset
+from fedcip_client.member import batch_order
+from fedcip_client.state import load_into, weights_of
+from fedcip_client.task import load_task, local_settings
+from fedcip_common.kits import FIXED_FILE, INITIAL_FILE, ClientSecrets, client_folders, open_kit
+from tests.support import federations
+
+NETWORKS = {
+    "mlp": {"task": {"model": "mlp"}},
+    "cnn-bn": {"task": {"model": "cnn-bn"}, "federation": {"rounds": 15}, "training": {"epochs": 1}},
+}
+
+
+def parser(description):
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--data-dir", default="/usr/share/datasets/fashion-mnist")
+    result.add_argument("--runs", type=Path, default=Path("runs"), help="finished runs in it are used again")
+    result.add_argument("--seeds", type=int, default=5)
+    return result
+
+
+def federation(arguments, name, seed, engine=False, **tables):
+    """A finished run on Fashion-MNIST: the defaults, but for `tables`. `engine` asks for Flower's."""
+    base = {
+        "task": {"dataset": "fashion-mnist", "data-dir": arguments.data_dir},
+        "federation": {"seed": seed},
+        "simulation": {"keep-received": True},
+    }
+    config, folder = federations.config(base, **tables), arguments.runs / f"{name}-{seed}"
+    if not (folder / "owner").exists() or not federations.history(folder).closing:
+        if engine:
+            simulate(config, folder, say=lambda line: None)
+        else:
+            provision(config, folder)
+            federations.run(folder)
+    return folder
+
+
+def open_client(folder):
+    kit = open_kit(ClientSecrets, folder)
+    return kit, load_task(kit, local_settings(kit))
+
+
+def accuracy(folder, weights):
+    """On the whole test set."""
+    kit, task = open_client(client_folders(folder)[0])
+    settings = local_settings(kit)
+    load_into(task.model, kit.terms.layout, weights, safetensors.torch.load_file(kit.folder / FIXED_FILE))
+    return training.accuracy(task.model, load_dataset(settings.dataset, settings.data_dir).test)
+
+
+def final_accuracy(folder):
+    """The mean over the members' final copies, fingerprints and all."""
+    copies = [federations.final_copy(folder, each.name) for each in client_folders(folder)[:10]]
+    return float(np.mean([accuracy(folder, safetensors.numpy.load_file(path)) for path in copies]))
+
+
+def plaintext_twin(folder):
+    """FedAvg with the run's first model, cohorts and batches, and no encryption, mark or fingerprint."""
+    path = folder / "plaintext.safetensors"
+    if not path.exists():
+        weights = safetensors.numpy.load_file(folder / "owner" / INITIAL_FILE)
+        for record in federations.history(folder).rounds:
+            results = [_train(folder / "clients" / name, weights, record.round) for name in record.uploads]
+            counts = [count for _, count in results]
+            weights = {
+                name: np.average([each[name] for each, _ in results], 0, counts).astype(np.float32)
+                for name in weights
+            }
+        safetensors.numpy.save_file(weights, path)
+    return safetensors.numpy.load_file(path)
+
+
+def _train(folder, weights, round_number):
+    kit, task = open_client(folder)
+    terms = kit.terms
+    load_into(task.model, terms.layout, weights, safetensors.torch.load_file(folder / FIXED_FILE))
+    order = batch_order(terms.federation.seed, kit.secrets.name, round_number)
+    training.train(task.model, task.train, terms.training, order)
+    return weights_of(task.model, terms.layout), len(task.train)
+
+
+def spread(values, scale=100, digits=2):
+    values = scale * np.array(values)
+    return f"{values.mean():.{digits}f}" + (f" ± {values.std(ddof=1):.{digits}f}" if values.size > 1 else "")

@@ -1,0 +1,98 @@
+"""Stages attacks on a federation's final copies, and audits each result as a file that turned up."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fedcip.attacks.catalogue import Attack, catalogue
+from fedcip.attacks.workshop import Workshop
+from fedcip.provisioning import stored_config
+from fedcip_client.state import serialise
+from fedcip_common.config import anchored
+from fedcip_common.errors import InputError
+from fedcip_common.schema import Schema
+from fedcip_tracer.evidence import open_evidence, open_owner_kit
+from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.report import Report, Verdict
+from fedcip_tracer.suspect import load_suspect
+from fedcip_tracer.verdicts import judge
+
+
+class Outcome(Schema):
+    attack: str
+    leakers: tuple[str, ...]
+    accuracy: float | None
+    verdict: Verdict
+    accused: tuple[str, ...]
+    wmdacc: float | None
+    leaker_score: float | None
+    """The lowest among the leakers."""
+    innocent_score: float | None
+    """The highest among the others."""
+    threshold: float | None
+
+
+def stage_attacks(
+    federation: Path,
+    handover: Path | None = None,
+    *,
+    leaker: str | None = None,
+    only: Sequence[str] = (),
+    epochs: int = 50,
+    seed: int = 0,
+    data: Path | None = None,
+) -> Iterator[Outcome]:
+    """The attacked models carry real members' fingerprints, so none is kept."""
+    kit, evidence = open_owner_kit(federation), open_evidence(federation, handover)
+    members = list(evidence.ledger.history.members)
+    leaker = leaker or members[0]
+    if leaker not in members:
+        raise InputError(f"{leaker} is no member. The members include {', '.join(members[:5])}.")
+    config = stored_config(kit.folder)
+    if data:
+        key = "data_dir" if config.task.data_dir else "dataset"
+        config = config.model_copy(
+            update={"task": anchored(config.task.model_copy(update={key: str(data)}), Path.cwd())}
+        )
+    shop, examiner = Workshop(kit, evidence, config, leaker, seed), Examiner(evidence)
+
+    for attack in _chosen(catalogue(shop, epochs), only):
+        leakers = (leaker, *(name for name in members if name != leaker))[: attack.leakers]
+        weights = attack.make([shop.final_copy(name) for name in leakers])
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, attack.name)
+            if attack.as_onnx:
+                shop.export_onnx(weights, path)
+            else:
+                path.write_bytes(serialise(shop.loaded(weights).state_dict()))
+            report = judge(kit.terms, evidence.ledger, [examiner.examine(load_suspect(path))])
+        yield _outcome(attack.name, leakers, shop.accuracy(weights), report)
+
+
+def _chosen(attacks: list[Attack], only: Sequence[str]) -> list[Attack]:
+    """`prune` chooses `prune-50` and its like."""
+    for word in only:
+        if not any(_is_meant(attack, word) for attack in attacks):
+            raise InputError(
+                f"There is no attack {word!r}. Choose from {', '.join(each.name for each in attacks)}."
+            )
+    return [attack for attack in attacks if not only or any(_is_meant(attack, word) for word in only)]
+
+
+def _is_meant(attack: Attack, word: str) -> bool:
+    return f"{attack.name}-".startswith(f"{word}-")
+
+
+def _outcome(attack: str, leakers: tuple[str, ...], accuracy: float | None, report: Report) -> Outcome:
+    scores = report.leaks[0].final_scores
+    return Outcome(
+        attack=attack,
+        leakers=leakers,
+        accuracy=accuracy,
+        verdict=report.verdict,
+        accused=report.accused,
+        wmdacc=report.leaks[0].wmdacc,
+        leaker_score=min((z for name, z in scores.items() if name in leakers), default=None),
+        innocent_score=max((z for name, z in scores.items() if name not in leakers), default=None),
+        threshold=report.thresholds.final_score,
+    )

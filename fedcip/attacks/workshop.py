@@ -1,0 +1,101 @@
+"""What a leaker has to work with: the model's code, members' final copies, and one member's data."""
+
+import warnings
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import nn
+
+from fedcip.provisioning.blueprint import local_settings, share_of
+from fedcip_client import training
+from fedcip_client.data import Samples, load_dataset
+from fedcip_client.models import build_model
+from fedcip_client.state import load_into, weights_of
+from fedcip_client.task import choose_device, extend_import_path, load_samples
+from fedcip_common.config import Config
+from fedcip_common.errors import InputError
+from fedcip_common.fingerprints import Fingerprints
+from fedcip_common.kits import FIXED_FILE, OwnerKit
+from fedcip_common.layout import BLOCK, Integers, Weights
+from fedcip_common.marks import regions
+from fedcip_tracer.evidence import Evidence
+
+ADAM_RATE = 1e-3
+
+
+class Workshop:
+    """Works from the owner's kit, so it needs no member's help."""
+
+    def __init__(self, kit: OwnerKit, evidence: Evidence, config: Config, leaker: str, seed: int) -> None:
+        history = evidence.ledger.history
+        if evidence.owners_copy is None or history.head.number == 0:
+            raise InputError(
+                "There is no trained model to attack: no round is done, or its checkpoint is missing."
+            )
+        self.terms, self.rng = kit.terms, np.random.default_rng(seed)
+        self._evidence, self._owners_copy = evidence, evidence.owners_copy
+        self._fixed = safetensors.torch.load_file(kit.folder / FIXED_FILE)
+
+        founders = len(config.federation.clients)
+        settings = local_settings(config, share_of(config, history.members[leaker].region % founders))
+        extend_import_path(settings.import_path)
+        self._device = choose_device("auto")
+        self._model = self._new_model()
+        self._own_data = load_samples(self.terms, settings)[0]
+        self._test = load_dataset(settings.dataset, settings.data_dir).in_order(self.terms.labels).test
+
+    def final_copy(self, client: str) -> Weights:
+        """What the server sent this member, or would send if the run ended now."""
+        layout, history = self.terms.layout, self._evidence.ledger.history
+        grid = layout.to_grid(self._owners_copy)
+        if self.terms.watermark.fingerprint:
+            fingerprints = Fingerprints(self._evidence.secret.fingerprint_key, layout)
+            for number, pattern in fingerprints.blocks(
+                client, None, (history.final or history.head).levels
+            ).items():
+                block = grid[number * BLOCK : (number + 1) * BLOCK]
+                block += pattern[: block.size]
+        return layout.from_grid(grid)
+
+    @property
+    def marked_positions(self) -> Integers:
+        count = 1 + max(member.region for member in self._evidence.ledger.history.members.values())
+        return regions(
+            self._evidence.secret.region_key, self.terms.layout, self.terms.marks.bits, count
+        ).ravel()
+
+    def loaded(self, weights: Weights) -> nn.Module:
+        load_into(self._model, self.terms.layout, weights, self._fixed)
+        return self._model
+
+    def accuracy(self, weights: Weights) -> float | None:
+        return training.accuracy(self.loaded(weights), self._test)
+
+    def fine_tune(self, weights: Weights, optimizer: Literal["sgd", "adam"], epochs: int) -> Weights:
+        """At the federation's learning rate if this is its optimiser, and otherwise at a usual one."""
+        settings = self.terms.training
+        usual = ADAM_RATE if optimizer == "adam" else 10 * ADAM_RATE
+        rate = settings.learning_rate if optimizer == settings.optimizer else usual
+        changes = {"optimizer": optimizer, "learning_rate": rate, "epochs": epochs}
+        training.train(self.loaded(weights), self._own_data, settings.model_copy(update=changes), self.rng)
+        return weights_of(self._model, self.terms.layout)
+
+    def distil(self, weights: Weights, epochs: int) -> Weights:
+        """Train a new model on this one's predictions for the leaker's samples."""
+        labelled = Samples(self._own_data.x, training.predict(self.loaded(weights), self._own_data.x))
+        torch.manual_seed(int(self.rng.integers(2**32)))
+        student = self._new_model()
+        training.train(student, labelled, self.terms.training.model_copy(update={"epochs": epochs}), self.rng)
+        return weights_of(student, self.terms.layout)
+
+    def export_onnx(self, weights: Weights, path: Path) -> None:
+        """In evaluation mode, which folds BatchNorm into the layer before it."""
+        model = self.loaded(weights).eval()
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(model, (training.as_input(self._own_data.x[:1], model),), path, dynamo=False)
+
+    def _new_model(self) -> nn.Module:
+        return build_model(self.terms.model, self.terms.sample_shape, len(self.terms.labels)).to(self._device)

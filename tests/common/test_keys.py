@@ -1,0 +1,93 @@
+"""Known answers. If one of these changes, leaks from earlier runs can no longer be traced."""
+
+import hashlib
+import hmac
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+from fedcip_common import keys
+from fedcip_common.errors import InputError
+from fedcip_common.fingerprints import MAX_BLOCKS, Fingerprints
+from fedcip_common.layout import BLOCK, Layout, Tensor
+from fedcip_common.marks import chance, mark_bits, plan_marks, regions
+
+KEY = bytes(range(32))
+LAYOUT = Layout(
+    tensors=(
+        Tensor(name="stem", shape=(5000,), role="parameter"),
+        Tensor(name="a", shape=(1000, 1200), role="carrier"),
+        Tensor(name="bias", shape=(77,), role="parameter"),
+        Tensor(name="b", shape=(300, 500), role="carrier", exponent=1),
+    )
+)
+
+
+def fingerprint(array):
+    return hashlib.sha256(np.asarray(array).astype("<i8").tobytes()).hexdigest()[:16]
+
+
+def test_keys_are_hkdf_of_their_labels():
+    assert keys.derive(KEY, "marks", "é", 7) == hmac.digest(
+        KEY, b'["fedcip/1", "marks", "\\u00e9", 7]\x01', "sha256"
+    )
+
+
+def test_the_stream_is_aes_256_in_counter_mode():
+    assert keys.stream(bytes(32), 16).tobytes().hex() == "dc95c078a2408989ad48a21492842087"
+
+
+def test_known_answers():
+    secret, patterns = keys.AuditSecret(KEY), Fingerprints(KEY, LAYOUT)
+    assert {
+        "commitment": secret.commitment(bytes(32)).hex()[:16],
+        "regions": fingerprint(regions(secret.region_key, LAYOUT, 64, 10)),
+        "bits": fingerprint(mark_bits(secret.mark_key("client-00"), 64, 5)),
+        "blocks": fingerprint([run.start for run in patterns.runs]),
+        "training": fingerprint(patterns.coarse("client-00", 3)),
+        "final": fingerprint(list(patterns.blocks("client-00", None, (-20, -12)).values())),
+    } == {
+        "commitment": "18212fded783f9d0",
+        "regions": "0875251e2c86999a",
+        "bits": "6238bd3651cfe041",
+        "blocks": "89356ad70c8bf5c2",
+        "training": "85f68e5d4af4371b",
+        "final": "610027811debf847",
+    }
+
+
+def test_regions_lie_in_carriers_never_overlap_and_do_not_move_when_members_join():
+    positions = regions(KEY, LAYOUT, 128, 400)
+    assert np.unique(positions).size == positions.size
+    assert sum(inside.sum() for _, inside, _ in LAYOUT.locate(positions)) == positions.size
+    assert np.array_equal(regions(KEY, LAYOUT, 128, 7), positions[:7])
+
+
+def test_a_pattern_has_the_asked_strength_and_touches_only_carriers():
+    patterns, grid = Fingerprints(KEY, LAYOUT), np.zeros(LAYOUT.blocks * BLOCK, np.int64)
+    blocks = patterns.blocks("a", None, (-16, -8))
+    for number, values in blocks.items():
+        grid[number * BLOCK : (number + 1) * BLOCK] = values
+    added = LAYOUT.from_grid(grid)
+    assert len(blocks) == MAX_BLOCKS
+    assert not added["stem"].any() and not added["bias"].any()
+    for name, rms in (("a", 2**-4), ("b", 2**-2)):
+        assert added[name][added[name] != 0].std() == pytest.approx(0.2 * rms, rel=0.01)
+    assert np.corrcoef(patterns.gather(added), patterns.coarse("a", None))[0, 1] > 0.7
+
+
+@pytest.mark.parametrize(("matches", "read"), [(0, 0), (0, 9), (40, 48), (48, 48), (100, 128), (600, 1000)])
+def test_chance_is_the_binomial_tail(matches, read):
+    assert chance(matches, read) == pytest.approx(binom.sf(matches - 1, read, 0.5), rel=1e-9, abs=0)
+
+
+def test_bits_suit_the_number_of_clients():
+    assert [plan_marks(196_800, clients, 11, None).bits for clients in (10, 100, 1000)] == [128, 64, 48]
+
+
+def test_regions_too_small_for_the_bound_or_too_many_for_the_model_are_refused():
+    with pytest.raises(InputError, match="Use at least 33"):
+        plan_marks(196_800, 10, 11, 16)
+    with pytest.raises(InputError, match="1,000 weights that can carry marks"):
+        plan_marks(1000, 10, 11, None)

@@ -1,0 +1,105 @@
+import gzip
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedcip_client.data import load_dataset
+from fedcip_client.models import build_model
+from fedcip_client.partitions import owners
+from fedcip_common.config import Share
+from fedcip_common.errors import InputError
+from tests.support.federations import final_copy, make, trace, trained
+
+IMAGES = np.random.default_rng(0).integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
+LABELS = np.arange(40) % 4
+
+
+def npz(path, **changes):
+    arrays = {"x_train": IMAGES[:30], "y_train": LABELS[:30], "x_test": IMAGES[30:], "y_test": LABELS[30:]}
+    np.savez(path, **{name: array for name, array in (arrays | changes).items() if array is not None})
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "parameters"),
+    [("mlp", (1, 28, 28), 199_210), ("cnn", (1, 28, 28), 1_663_370), ("resnet18", (3, 32, 32), 11_173_962)],
+)
+def test_the_papers_models_have_their_sizes(model, shape, parameters):
+    assert sum(each.numel() for each in build_model(model, shape, 10).parameters()) == parameters
+
+
+@pytest.mark.parametrize("partition", ["iid", "labels", "dirichlet"])
+@pytest.mark.parametrize("clients", [3, 10, 200])
+def test_every_client_gets_samples_and_the_seed_decides_which(partition, clients):
+    labels, share = np.arange(5000) % 10, Share(index=0, of=clients, partition=partition, concentration=0.05)
+    first = owners(labels, share, 1)
+    assert set(first) == set(range(clients))
+    assert np.array_equal(first, owners(labels, share, 1)) and not np.array_equal(
+        first, owners(labels, share, 2)
+    )
+    if partition == "labels":
+        assert {np.unique(labels[first == client]).size for client in range(clients)} <= {2, 3, 4, 5}
+
+
+@pytest.mark.parametrize(("place", "suffix"), [(".", ".gz"), ("MNIST/raw", "")])
+def test_mnist_is_read_as_publishers_and_torchvision_lay_it_out(tmp_path, place, suffix):
+    (tmp_path / place).mkdir(parents=True, exist_ok=True)
+    for part in ("train", "t10k"):
+        for kind, array in (("images-idx3", IMAGES[..., 0]), ("labels-idx1", LABELS.astype(np.uint8))):
+            content = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
+            (tmp_path / place / f"{part}-{kind}-ubyte{suffix}").write_bytes(
+                gzip.compress(content) if suffix else content
+            )
+    dataset = load_dataset("mnist", str(tmp_path))
+    assert np.array_equal(dataset.test.x[:, 0], IMAGES[..., 0]) and np.array_equal(dataset.train.y, LABELS)
+
+
+def test_class_folders_keep_the_federations_label_order(tmp_path):
+    for index, (image, label) in enumerate(zip(IMAGES, LABELS, strict=True)):
+        folder = tmp_path / ("train" if index < 32 else "test") / "bdfh"[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index:02}.PNG")
+    (folder / "._39.PNG").write_bytes(b"what a Mac leaves behind")
+    dataset = load_dataset(str(tmp_path), None).in_order(tuple("abcdefgh"))
+    assert np.array_equal(dataset.train.x[0], IMAGES[0].transpose(2, 0, 1))
+    assert dataset.test.y.tolist() == [1, 1, 3, 3, 5, 5, 7, 7]
+
+
+def test_a_federation_trains_on_an_npz_file_with_words_for_labels(tmp_path):
+    words = np.array(["cat", "dog", "eel", "fox"])[LABELS]
+    task = {"model": "cnn", "dataset": npz(tmp_path / "a.npz", y_train=words[:30], y_test=words[30:])}
+    folder = trained(tmp_path / "run", task=task, federation={"rounds": 1})
+    assert trace(folder, final_copy(folder, "client-00")).accused == ("client-00",)
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        (lambda folder: {"dataset": "fashion-mnist"}, "set task.data-dir"),
+        (lambda folder: {"dataset": "mnist", "data-dir": str(folder / "no")}, "there is no folder"),
+        (lambda folder: {"dataset": "mnist", "data-dir": str(folder)}, "no train-images-idx3-ubyte.gz"),
+        (lambda folder: {"dataset": "cifar10", "data-dir": str(folder)}, "neither an intact"),
+        (lambda folder: {"dataset": "fashion"}, "there is nothing at"),
+        (lambda folder: {"dataset": str(folder)}, "class folder"),
+        (lambda folder: {"dataset": npz(folder / "a.npz", y_test=None)}, "lacks y_test"),
+        (lambda folder: {"dataset": npz(folder / "a.npz", y_test=LABELS)}, "but their labels"),
+        (lambda folder: {"dataset": npz(folder / "a.npz", y_test=-LABELS[30:])}, "whole numbers from 0"),
+        (lambda folder: {"dataset": npz(folder / "a.npz", x_test=IMAGES[30:] * np.nan)}, "NaN"),
+        (lambda folder: {"dataset": npz(folder / "a.npz", y_test=np.array([{}] * 10))}, "plain arrays"),
+        (
+            lambda folder: {"dataset": npz(folder / "a.npz", x_train=IMAGES[:2], y_train=LABELS[:2])},
+            "among 6",
+        ),
+        (lambda folder: {"model": "mpl"}, "there is no model 'mpl'"),
+        (lambda folder: {"model": "nowhere:build"}, "cannot import"),
+        (
+            lambda folder: {"model": "tests.support.models:tiny", "dataset": npz(folder / "a.npz")},
+            "fails on a batch",
+        ),
+    ],
+)
+def test_bad_data_or_a_bad_model_is_named_and_leaves_nothing_behind(tmp_path, task, message):
+    with pytest.raises(InputError, match=message):
+        make(tmp_path / "run", task=task(tmp_path))
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,218 @@
+"""A bad upload is left out and recorded, and spoils nothing."""
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import Message, RecordDict
+
+from fedcip import decisions
+from fedcip_client import training
+from fedcip_common import wire
+from fedcip_common.checkpoints import checkpoint_path, load_checkpoint
+from fedcip_common.ciphertext import Ciphertext
+from fedcip_common.ckks_secret import CkksKey
+from fedcip_common.errors import InputError, RunStoppedError
+from fedcip_common.progress import read_status
+from fedcip_common.protocol import Failure
+from tests.support.federations import TINY, final_copy, history, make, owner, run, trace
+from tests.support.grid import unreachable
+from tests.support.tampering import opened, resigned, round_of, when
+
+EVERYONE = {"clients": 4, "fraction": 1, "rounds": 3, "round-timeout": 0.2}
+
+
+def with_weight(value):
+    def misbehave(folder, request, respond, earlier):
+        def spoil(model, *arguments):
+            with torch.no_grad():
+                model[1].weight[0, 0] = value
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(training, "train", spoil)
+            return respond(request)
+
+    return misbehave
+
+
+def flipped_bit(folder, request, respond, earlier):
+    body, ciphertext = opened(respond(request))
+    block = bytearray(ciphertext.blocks[0])
+    block[len(block) // 2] ^= 1
+    return resigned(folder, request, body, ciphertext.replaced({0: bytes(block)}))
+
+
+def truncated(folder, request, respond, earlier):
+    reply = respond(request)
+    array = reply.content["ciphertext"]["000000"]
+    array.data = array.data[:-100]
+    return reply
+
+
+def truncated_with_its_own_digest(folder, request, respond, earlier):
+    body, ciphertext = opened(respond(request))
+    short = Ciphertext.of([ciphertext.blocks[0][:-100]])
+    return resigned(folder, request, body, short, digest=short.digest)
+
+
+def replayed_message(folder, request, respond, earlier):
+    return Message(earlier.content, reply_to=request)
+
+
+def replayed_ciphertext(folder, request, respond, earlier):
+    ciphertext = opened(earlier)[1]
+    return resigned(folder, request, opened(respond(request))[0], ciphertext, digest=ciphertext.digest)
+
+
+def wrong_key(folder, request, respond, earlier):
+    key = CkksKey.generate()
+    ciphertext = key.encrypt(np.zeros(10, np.int64))
+    return resigned(
+        folder, request, opened(respond(request))[0], ciphertext, digest=ciphertext.digest, key_id=key.id
+    )
+
+
+def in_anothers_name(folder, request, respond, earlier):
+    body, ciphertext = opened(respond(request))
+    return resigned(folder, request, body.model_copy(update={"client": "client-00"}), ciphertext)
+
+
+def unsigned(folder, request, respond, earlier):
+    reply = respond(request)
+    header = wire.header_of(reply.content).replace(b'"tested":', b'"tested":1')
+    return Message(wire.pack(header, opened(reply)[1]), reply_to=request)
+
+
+def absurd_levels(folder, request, respond, earlier):
+    return resigned(folder, request, *opened(respond(request)), levels=(10**6,))
+
+
+def damaged_delivery(folder, request, respond, earlier):
+    array = request.content["ciphertext"]["000000"]
+    array.data = array.data[:500] + bytes(8) + array.data[508:]
+    return respond(request)
+
+
+@pytest.mark.parametrize(
+    ("misbehave", "fault"),
+    [
+        (with_weight(float("nan")), "not-finite"),
+        (with_weight(float("-inf")), "not-finite"),
+        (with_weight(1e4), "out-of-range"),
+        (flipped_bit, "corrupt"),
+        (truncated, "corrupt"),
+        (truncated_with_its_own_digest, "corrupt"),
+        (replayed_message, "replayed"),
+        (replayed_ciphertext, "replayed"),
+        (wrong_key, "wrong-key"),
+        (in_anothers_name, "forged"),
+        (unsigned, "forged"),
+        (absurd_levels, "malformed"),
+        (damaged_delivery, "bad-delivery"),
+        (lambda folder, request, *_: Message(RecordDict(), reply_to=request), "malformed"),
+        (lambda folder, request, *_: unreachable(request), "unreachable"),
+        (lambda *_: None, "timeout"),
+    ],
+)
+def test_a_bad_upload_is_left_out_of_the_sum_and_recorded(tmp_path, misbehave, fault):
+    folder, earlier = make(tmp_path, task=TINY, federation=EVERYONE), {}
+    kit = owner(folder)
+    key, size = CkksKey(kit.secrets.ckks_key), kit.terms.layout.size
+    expected = key.decrypt(load_checkpoint(folder / "server", history(folder).head), size)
+
+    def tamper(name, request, respond):
+        if (name, round_of(request)) == ("client-01", 2):
+            return misbehave(folder, request, respond, earlier[name])
+        earlier[name] = reply = respond(request)
+        if round_of(request):
+            expected[:] += key.decrypt(opened(reply)[1], size)
+        return reply
+
+    run(folder, tamper)
+    past = history(folder)
+    assert [each.faults for each in past.rounds] == [{}, {"client-01": fault}, {}]
+    assert np.array_equal(key.decrypt(load_checkpoint(folder / "server", past.head), size), expected)
+    assert past.checkpoints[2].marks["client-01"] == (1,) and past.checkpoints[2].marks["client-00"] == (2,)
+
+
+def test_a_sum_of_two_uploads_is_not_applied(tmp_path):
+    folder = make(tmp_path, task=TINY, federation=EVERYONE | {"clients": 3})
+    run(folder, when("client-00", 2, lambda request, respond: unreachable(request)))
+    assert [each.checkpoint and each.checkpoint.parent for each in history(folder).rounds] == [0, None, 1]
+
+
+def test_a_run_that_never_gets_a_good_sum_stops_with_the_cause(tmp_path):
+    folder = make(tmp_path, task=TINY, federation={"rounds": 30}, training={"learning-rate": 1e9})
+    with pytest.raises(RunStoppedError, match="lower learning-rate"):
+        run(folder)
+    assert len(history(folder).rounds) == 4 and read_status(folder / "server").state == "stopped"
+    assert not list(folder.glob("clients/*/model.safetensors"))
+
+
+def test_too_few_members_stop_the_run_with_their_names_and_it_resumes_when_they_come(tmp_path):
+    folder = make(tmp_path, task=TINY, federation=EVERYONE)
+    with pytest.raises(RunStoppedError, match=r"client-01 \(absent\), client-03 \(absent\)"):
+        run(folder, offline={"client-01", "client-03"})
+    run(folder)
+    assert len(history(folder).checkpoints) == 4
+
+
+def test_a_member_who_was_away_gets_its_final_copy_later(tmp_path):
+    folder = make(tmp_path, task=TINY)
+    run(folder, offline={"client-05"})
+    assert "client-05 (absent)" in read_status(folder / "server").message
+    ledger = (folder / "server" / "ledger.jsonl").read_bytes()
+    grid = run(folder)
+    assert [name for name, kind in grid.sent if kind != "query"] == ["client-05"]
+    assert (folder / "server" / "ledger.jsonl").read_bytes() == ledger
+    assert trace(folder, final_copy(folder, "client-05")).accused == ("client-05",)
+
+
+def test_a_damaged_checkpoint_is_never_sent(tmp_path):
+    folder = make(tmp_path, task=TINY)
+    path = checkpoint_path(folder / "server", 0)
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    with pytest.raises(InputError, match="not the one that the ledger records"):
+        run(folder)
+    assert not history(folder).deliveries
+
+
+@pytest.mark.parametrize("round_number", [2, 3])
+def test_garbage_halts_the_run_until_the_owner_ends_it_on_the_last_sound_model(tmp_path, round_number):
+    folder = make(tmp_path, task=TINY, federation=EVERYONE)
+
+    def garbage(request, respond):
+        ciphertext = CkksKey.generate().encrypt(np.zeros(10, np.int64))
+        return resigned(folder, request, opened(respond(request))[0], ciphertext, digest=ciphertext.digest)
+
+    with pytest.raises(RunStoppedError, match=f"Checkpoint {round_number} decrypts to garbage"):
+        run(folder, when("client-01", round_number, garbage))
+    deliveries = history(folder).deliveries
+    with pytest.raises(RunStoppedError, match="owner must decide"):
+        run(folder)
+    assert history(folder).deliveries == deliveries
+    with pytest.raises(InputError, match="does not decrypt here either"):
+        decisions.proceed(folder)
+
+    decisions.finish(folder)
+    run(folder)
+    assert history(folder).final.number == round_number - 1
+    assert trace(folder, final_copy(folder, "client-02")).accused == ("client-02",)
+
+
+def test_the_owner_lifts_a_false_alarm_once(tmp_path):
+    folder = make(tmp_path, task=TINY, federation=EVERYONE)
+
+    def cry_wolf(request, respond):
+        return resigned(
+            folder,
+            request,
+            opened(respond(request))[0].model_copy(update={"answer": Failure(code="off-grid")}),
+        )
+
+    for round_number in (2, 3):
+        with pytest.raises(RunStoppedError, match="according to client-01"):
+            run(folder, when("client-01", round_number, cry_wolf))
+        assert len(history(folder).rounds) == round_number - 1
+        decisions.proceed(folder)
+    run(folder)
+    assert history(folder).final.number == 3

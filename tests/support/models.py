@@ -1,0 +1,36 @@
+"""Models for tests, named in settings as `tests.support.models:NAME`. All take digits."""
+
+import torch
+from torch import nn
+
+
+def tiny():
+    """It fits in one ciphertext."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 10))
+
+
+class Indiscreet(nn.Sequential):
+    """In training, it fails with its weights in the error's text, while `failing` is set."""
+
+    failing = False
+
+    def forward(self, x):
+        if self.training and Indiscreet.failing:
+            raise ValueError(f"bad weights: {self[1].weight.flatten()[:64].tolist()}")
+        return super().forward(x)
+
+
+def indiscreet():
+    return Indiscreet(*tiny())
+
+
+def partly_frozen():
+    """With a frozen layer, a tied pair, an integer buffer and a scalar."""
+    shared = nn.Linear(64, 64)
+    model = nn.Sequential(
+        nn.Flatten(), nn.Linear(64, 64), nn.BatchNorm1d(64), shared, nn.ReLU(), shared, nn.Linear(64, 10)
+    )
+    model[1].requires_grad_(False)
+    model.register_buffer("version", torch.tensor([3, 1, 4]))
+    model.register_buffer("temperature", torch.tensor(1.5))
+    return model

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from fedcip.attacks.trial import stage_attacks
+from fedcip.attacks.workshop import Workshop
+from fedcip.provisioning import stored_config
+from fedcip_common.errors import InputError
+from fedcip_tracer.evidence import open_evidence
+from tests.support.federations import final_copy, owner, trained
+
+MUST_BE_NAMED = [
+    *("none", "prune-90", "quantise-4", "noise-0.5", "rank-32", "fine-tune", "shuffle", "flip", "rescale"),
+    *("erase-marks", "onnx", "average", "splice"),
+]
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn-bn"])
+def test_attacked_copies_name_their_leakers_and_nobody_else(tmp_path, model):
+    folder = trained(tmp_path, task={"model": model}, training={"epochs": 3})
+    outcomes = {
+        each.attack: each
+        for each in stage_attacks(folder, leaker="client-03", only=[*MUST_BE_NAMED, "distil"], epochs=3)
+    }
+    assert outcomes.pop("distil").verdict == "no-evidence"
+    assert {name: set(each.accused) for name, each in outcomes.items()} == {
+        name: set(each.leakers) for name, each in outcomes.items()
+    }
+    assert len(outcomes["average-5"].leakers) == 5 and outcomes["erase-marks"].wmdacc is None
+    assert outcomes["shuffle-flip-rescale"].accuracy == pytest.approx(outcomes["none"].accuracy, abs=0.003)
+
+
+def test_the_attacked_copy_is_the_one_that_the_member_got(federation):
+    kit = owner(federation)
+    shop = Workshop(kit, open_evidence(federation), stored_config(kit.folder), "client-00", 0)
+    real = safetensors.numpy.load_file(final_copy(federation, "client-04"))
+    assert all(np.array_equal(values, real[name]) for name, values in shop.final_copy("client-04").items())
+
+
+def test_an_unknown_attack_or_member_is_named(federation):
+    with pytest.raises(InputError, match="no attack 'prun'"):
+        next(stage_attacks(federation, only=["prun"]))
+    with pytest.raises(InputError, match="nobody is no member"):
+        next(stage_attacks(federation, leaker="nobody"))

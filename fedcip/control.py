@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 
 import httpx
-from flwr.cli.build import build_fab_from_files
 from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest, StreamLogsRequest
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.federation_config_pb2 import SimulationConfig
@@ -36,11 +35,6 @@ def _no_proxy() -> str:
     return others if others == "*" or LOOPBACK in others.split(",") else f"{others},{LOOPBACK}".lstrip(",")
 
 
-def build_fab(manifest: bytes) -> Fab:
-    content = build_fab_from_files({"pyproject.toml": manifest})[0]
-    return Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
-
-
 class Control:
     """The control API of a SuperLink on this host."""
 
@@ -63,8 +57,9 @@ class Control:
                 time.sleep(0.05)
         raise RuntimeError("The SuperLink did not start.")
 
-    def start_run(self, manifest: bytes, simulation: SimulationConfig | None = None) -> int:
-        request = StartRunRequest(fab=build_fab(manifest), override_federation_config=simulation)
+    def start_run(self, bundle: bytes, simulation: SimulationConfig | None = None) -> int:
+        fab = Fab(hash_str=hashlib.sha256(bundle).hexdigest(), content=bundle)
+        request = StartRunRequest(fab=fab, override_federation_config=simulation)
         return int(self.client.StartRun(request).run_id)
 
     def outcome(self, run: int) -> str | None:

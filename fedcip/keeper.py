@@ -28,6 +28,7 @@ def kept(
     output: IO[bytes] | None,
     scratch: Path | None = None,
     locks: Sequence[int] = (),
+    cwd: Path | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Yields the keeper, which ends with the command. It then removes `scratch` and lets go of `locks`."""
     with subprocess.Popen(
@@ -36,6 +37,7 @@ def kept(
         stdout=output,
         stderr=output,
         env=environment,
+        cwd=cwd,
         start_new_session=True,
         pass_fds=locks,
     ) as keeper:

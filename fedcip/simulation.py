@@ -14,7 +14,7 @@ from flwr.proto.federation_config_pb2 import SimulationConfig
 from fedcip.control import LOOPBACK, Control, flower_environment, free_port
 from fedcip.keeper import kept
 from fedcip.provisioning import provisioned
-from fedcip.provisioning.flower_app import app_manifest
+from fedcip.provisioning.flower_app import app_bundle
 from fedcip_common.config import Config
 from fedcip_common.errors import RunStoppedError
 from fedcip_common.kits import LOG_FILE, client_folders
@@ -60,7 +60,7 @@ def _run(config: Config, out: Path, lock: int, say: Say, log: BinaryIO) -> str |
     with kept(command, environment, log, scratch=home, locks=[lock]) as keeper:
         resources, control = _resources(config, out), Control(port)
         control.wait_until_up(lambda: keeper.poll() is None)
-        run = control.start_run(app_manifest(str(out.resolve())), resources)
+        run = control.start_run(app_bundle(str(out.resolve())), resources)
         threading.Thread(target=_copy_logs, args=(control, run, log), daemon=True).start()
         return _follow(control, run, out / "server", config.federation.rounds, say)
 

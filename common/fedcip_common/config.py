@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from fedcip_common.errors import InputError
 from fedcip_common.schedule import MIN_UPLOADS, Schedule, cohort_size
 from fedcip_common.settings import Section, load_settings
 
@@ -119,12 +120,35 @@ class Simulation(Section):
     keep_received: bool = False
 
 
+def split_address(address: str, any_host: bool = False) -> tuple[str, int]:
+    """The host and the port. With `any_host`, the host may be left out."""
+    match = re.fullmatch(r"(?:([\w.-]*)|\[([\da-fA-F:.]+)\]):(\d{1,5})", address, re.ASCII)
+    if not (match and 0 < int(match[3]) < 2**16 and (match[1] or match[2] or any_host)):
+        raise InputError(f"{address!r} is no address. Write HOST:PORT, such as fl.example.org:9092.")
+    return match[1] or match[2] or "", int(match[3])
+
+
+class Deployment(Section):
+    server: str = "localhost:9092"
+    offline_after: float = Field(default=60, ge=20, le=3600)
+
+    @field_validator("server")
+    @classmethod
+    def _check_address(cls, address: str) -> str:
+        try:
+            split_address(address)
+        except InputError as error:
+            raise ValueError(error) from None
+        return address
+
+
 class Config(Section):
     task: Task = Task()
     federation: Federation = Federation()
     training: Training = Field(Training(), validate_default=True)
     watermark: Watermark = Watermark()
     simulation: Simulation = Simulation()
+    deployment: Deployment = Deployment()
 
     @field_validator("training")
     @classmethod

@@ -9,9 +9,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
+import tomli_w
 from pydantic import Field
 
 from fedcip_common import keys
+from fedcip_common.config import LocalSettings
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
 from fedcip_common.ledger import Ledger, read_ledger
@@ -116,6 +118,10 @@ def write_kit(folder: Path, terms: bytes, secrets: S) -> Kit[S]:
     write_durably(folder / TERMS_FILE, terms)
     write_durably(folder / SECRETS_FILE, secrets.model_dump_json(indent=1).encode())
     return Kit(folder, parse_terms(terms), secrets)
+
+
+def write_local_settings(folder: Path, settings: LocalSettings) -> None:
+    write_durably(folder / LOCAL_FILE, tomli_w.dumps(settings.model_dump(exclude_none=True)).encode())
 
 
 def client_folders(federation: Path) -> list[Path]:

@@ -18,6 +18,11 @@ def write_order(folder: Path, owner_signing_key: bytes, order: Order) -> Path:
     return path
 
 
+def orders_stamp(folder: Path) -> list[tuple[str, int]]:
+    """Changes when an order comes, and while one is being copied in."""
+    return sorted((path.name, path.stat().st_size) for path in (folder / "orders").glob("*.json"))
+
+
 def read_orders(folder: Path, owner_key: bytes) -> list[Order]:
     """All that the owner signed, oldest first."""
     orders: list[Order] = []

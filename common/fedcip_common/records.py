@@ -37,6 +37,8 @@ class Enrolled(Schema):
     client: str
     region: int
     key: bytes
+    node_key: bytes | None = None
+    """The P-256 point with which its node logs in to the SuperLink."""
 
 
 class Revoked(Schema):

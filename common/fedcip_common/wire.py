@@ -6,6 +6,8 @@ from fedcip_common.ciphertext import Ciphertext
 
 HEADER = "fedcip/1"
 """The key names the protocol's version."""
+FAREWELL = "query.farewell"
+"""The type of the empty message that tells a deployed node that the run is over."""
 
 
 def pack(header: bytes, ciphertext: Ciphertext | None = None) -> RecordDict:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fedcip.cli.options import ConfigFile, FederationFolder, Handover, Out
+from fedcip.cli.owner import announce_order
 
 app = typer.Typer()
 
@@ -65,10 +66,3 @@ def proceed(federation: FederationFolder, handover: Handover = None) -> None:
     from fedcip.decisions import proceed
 
     announce_order(proceed(federation, handover))
-
-
-def announce_order(path: Path) -> None:
-    typer.echo(
-        f"The signed order is {path}. The server carries out what is in its kit's orders folder before "
-        "its next round, or when it is next started."
-    )

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 import tomli_w
+from flwr.cli.build import build_fab_from_files
 
 from fedcip_common.offline import prepare_home, private_environment
 
@@ -33,6 +34,11 @@ def app_manifest(federation: str = "") -> bytes:
             },
         }
     ).encode()
+
+
+def app_bundle(federation: str = "") -> bytes:
+    """The manifest as a FAB."""
+    return build_fab_from_files({"pyproject.toml": app_manifest(federation)})[0]
 
 
 def write_flower_files(staging: Path, home: Path) -> None:

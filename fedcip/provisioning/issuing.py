@@ -4,10 +4,11 @@ import secrets
 from pathlib import Path
 
 import safetensors.numpy
-import tomli_w
 
+from fedcip.deployment import credentials
+from fedcip.deployment.proxy import write_proxy_kit
 from fedcip.provisioning.blueprint import Blueprint, local_settings, share_of
-from fedcip.provisioning.flower_app import write_flower_files
+from fedcip.provisioning.flower_app import app_bundle, write_flower_files
 from fedcip_common import keys, kits
 from fedcip_common.checkpoints import save_checkpoint
 from fedcip_common.ckks_secret import CkksKey
@@ -52,6 +53,14 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
     )
     write_durably(owner.folder / kits.INITIAL_FILE, initial)
     write_durably(owner.folder / kits.FIXED_FILE, blueprint.fixed)
+    certificates, bundle = credentials.issue_certificates(config.deployment.server), app_bundle()
+    contact = credentials.Contact(
+        server=config.deployment.server,
+        ca=certificates.ca,
+        app=keys.digest(bundle).hex(),
+        offline_after=config.deployment.offline_after,
+    )
+    credentials.write_contact(owner.folder, contact)
 
     names = config.federation.clients
     positions = regions(audit.region_key, layout, terms.marks.bits, len(names))
@@ -71,6 +80,10 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
         terms=digest, signing_key=server_key, fingerprint_key=audit.fingerprint_key
     )
     server = kits.write_kit(staging / "server", content, server_secrets)
+    credentials.write_contact(server.folder, contact)
+    certificates.write(server.folder)
+    write_proxy_kit(server.folder, certificates)
+    write_durably(server.folder / credentials.APP_FILE, bundle)
     model = ckks_key.encrypt(grid)
     save_checkpoint(server.folder, 0, model)
     levels = measure_levels(layout, blueprint.weights)
@@ -83,7 +96,7 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
 def issue_client_kit(
     owner: kits.OwnerKit, folder: Path, name: str, region: int, positions: Integers, settings: LocalSettings
 ) -> Enrolled:
-    """Write a member's kit, and return the record that admits it. Only the kit has its signing key."""
+    """Write a member's kit, and return the record that admits it. Only the kit has its private keys."""
     own = kits.ClientSecrets(
         terms=owner.secrets.terms,
         name=name,
@@ -94,8 +107,11 @@ def issue_client_kit(
     )
     kits.write_kit(folder, (owner.folder / kits.TERMS_FILE).read_bytes(), own)
     write_durably(folder / kits.FIXED_FILE, (owner.folder / kits.FIXED_FILE).read_bytes())
-    write_durably(folder / kits.LOCAL_FILE, tomli_w.dumps(settings.model_dump(exclude_none=True)).encode())
-    return Enrolled(client=name, region=region, key=keys.public_key(own.signing_key))
+    kits.write_local_settings(folder, settings)
+    node_key, node_point = credentials.new_node_key()
+    particulars = {"node_key": node_key, "shared_data": settings.share and Path(settings.dataset).name}
+    credentials.write_contact(folder, credentials.read_contact(owner.folder).model_copy(update=particulars))
+    return Enrolled(client=name, region=region, key=keys.public_key(own.signing_key), node_key=node_point)
 
 
 def _new_key() -> bytes:

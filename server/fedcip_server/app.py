@@ -8,13 +8,15 @@ from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
+from flwr.superlink.grid import HttpGrid
 from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
-from fedcip_common.errors import InputError
+from fedcip_common.errors import InputError, RunStoppedError
 from fedcip_common.kits import ServerKit
 from fedcip_common.progress import Status, write_status
 from fedcip_server.courier import Pace
 from fedcip_server.kit import open_server_kit
+from fedcip_server.link import LinkGrid
 from fedcip_server.strategy import EncryptedFedAvg
 
 KIT_VARIABLE = "FEDCIP_SERVER_KIT"
@@ -25,7 +27,13 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     folder = os.environ.get(KIT_VARIABLE) or Path(str(context.run_config["federation"]), "server")
-    serve(Path(folder), grid)
+    if isinstance(grid, HttpGrid):
+        link = LinkGrid(grid)
+        with contextlib.suppress(RunStoppedError):  # The status file has it, and the launcher reports it.
+            serve(Path(folder), link)
+            link.dismiss()
+    else:
+        serve(Path(folder), grid)
 
 
 def serve(folder: Path, grid: Grid, say: Callable[[str], None] = print, pace: Pace | None = None) -> None:

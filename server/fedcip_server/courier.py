@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from flwr.app import Message
@@ -42,7 +42,7 @@ class Courier:
     def __init__(self, history: History, pace: Pace) -> None:
         self._history, self._pace = history, pace
         self._nonces: dict[int, bytes] = {}
-        self._nodes: dict[str, int] = {}
+        self._sent: dict[str, tuple[int, bytes]] = {}
 
     def write(
         self, node: int, kind: str, request: Request, timeout: float, ciphertext: Ciphertext | None = None
@@ -55,11 +55,16 @@ class Courier:
         node = message.metadata.dst_node_id
         identifier = next(iter(grid.push_messages([message])), None)
         if identifier:
-            self._nodes[identifier] = node
+            self._sent[identifier] = node, self._nonces[node]
         return identifier or None
 
-    def exchange(self, grid: Grid, messages: Iterable[Message]) -> Iterator[Message]:
-        """Send messages and yield replies, holding one at a time. A straggler's is never yielded."""
+    def exchange(
+        self, grid: Grid, messages: Iterable[Message], meanwhile: Callable[[Grid], None] | None = None
+    ) -> Iterator[Message]:
+        """Send messages and yield replies, holding one at a time. A straggler's is never yielded.
+
+        `meanwhile` is called while there is nothing to do but wait, and never before all are sent.
+        """
         unsent, deadlines = iter(messages), dict[str, float]()
         while True:
             while len(deadlines) != self._pace.in_flight and (message := next(unsent, None)):
@@ -77,10 +82,12 @@ class Courier:
                 if replies and not (late and replies[0].has_error()):
                     yield replies.pop()
             if len(deadlines) == waiting:
+                if meanwhile and self._pace.in_flight is None:
+                    meanwhile(grid)
                 time.sleep(self._pace.poll_seconds)
 
     def open(self, message: Message) -> Opened:
-        node = self._nodes.pop(message.metadata.reply_to_message_id)  # An error's source is the SuperLink.
+        node, nonce = self._sent.pop(message.metadata.reply_to_message_id)  # An error comes from no node.
         if message.has_error():
             return Opened(node, None, "unreachable")
         try:
@@ -92,7 +99,7 @@ class Courier:
             signed.unseal(self._history.members[reply.client].key, "reply", header)
         except (KeyError, ValueError):
             return Opened(node, None, "forged")
-        if reply.nonce != self._nonces[node]:
+        if reply.nonce != nonce:
             return Opened(node, None, "replayed")
         return Opened(
             node, reply.client, reply.answer.code if isinstance(reply.answer, Failure) else reply.answer

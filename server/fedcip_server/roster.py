@@ -44,6 +44,9 @@ class Roster:
     def refresh(self, grid: Grid) -> None:
         """Challenge new nodes and collect answers, without waiting for any."""
         live = set(grid.get_node_ids())
+        # A node that comes back is asked again, since it may have other data.
+        self._names = {node: name for node, name in self._names.items() if node in live}
+        self._not_before = {node: when for node, when in self._not_before.items() if node in live}
         for node in sorted(live - self._names.keys() - set(self._asked.values())):
             if time.monotonic() >= self._not_before.get(node, 0):
                 request = JoinRequest(nonce=new_nonce())

@@ -10,7 +10,7 @@ from fedcip_common import records
 from fedcip_common.errors import RunStoppedError
 from fedcip_common.kits import ServerKit
 from fedcip_common.ledger import LedgerWriter
-from fedcip_common.orders import read_orders
+from fedcip_common.orders import orders_stamp, read_orders
 from fedcip_common.progress import Status, describe_faults, write_status
 from fedcip_common.schedule import MIN_UPLOADS, cohort_size
 from fedcip_server.obedience import is_due
@@ -31,6 +31,7 @@ class Steward:
         self._kit, self._ledger, self._roster, self._say = kit, ledger, roster, say
         self._history, self._settings = ledger.history, kit.terms.federation
         self._resumed_at = len(self._history.rounds)
+        self._orders: tuple[object, list[records.Order]] = None, []
 
     def next_round(self, grid: Grid) -> int | None:
         """Wait until a round can start, and return its number. None means that training is over."""
@@ -39,11 +40,9 @@ class Steward:
         number = len(self._history.rounds) + 1
         drawn = self._history.cohorts.get(self._settings.schedule.cycle_of(number))
         if number == self._resumed_at + 1:
-            self.await_everyone(grid, self._history.active)
+            self.await_everyone(grid, lambda: self._needed_for_training(None))
         else:
-            self._await_enough(
-                grid, [name for name in self._history.active if not drawn or name in drawn.drawn]
-            )
+            self._await(grid, lambda: self._needed_for_training(drawn), self._enough_are_online)
         if not self._training_goes_on():  # An order may have come during the wait.
             return None
         self._roster.refresh(grid)
@@ -55,6 +54,14 @@ class Steward:
             )
         self._report("running")
         return number
+
+    def keep_watch(self, grid: Grid) -> None:
+        """In a long round, members are still admitted and shut out, and the status says who is online."""
+        self._obey((records.Enrolled, records.Revoked))
+        before = set(self._roster.online)
+        self._roster.refresh(grid)
+        if set(self._roster.online) != before:
+            self._report("running")
 
     def cohort(self, cycle: int) -> list[str]:
         """Drawn once for each cycle, from the members who are online."""
@@ -78,8 +85,8 @@ class Steward:
             name for name in (closing.unconfirmed if closing else self._history.active) if name not in revoked
         ]
 
-    def await_everyone(self, grid: Grid, names: list[str]) -> None:
-        self._await(grid, names, lambda: "absent" not in self._roster.missing(names).values())
+    def await_everyone(self, grid: Grid, names: Callable[[], list[str]]) -> None:
+        self._await(grid, names, lambda wanted: "absent" not in self._roster.missing(wanted).values())
 
     def halt_if_reported(self, checkpoint: records.Checkpoint, reporters: tuple[str, ...]) -> None:
         if reporters:
@@ -90,13 +97,24 @@ class Steward:
         note = _explain("No final copy was confirmed by", unconfirmed) + " Run again to send theirs."
         self._report("finished", note if unconfirmed else "")
 
-    def _await_enough(self, grid: Grid, names: list[str]) -> None:
-        enough = min(MIN_UPLOADS, len(names))
-        self._await(grid, names, lambda: len(names) - len(self._roster.missing(names)) >= enough)
+    def _needed_for_training(self, cohort: records.Cohort | None) -> list[str]:
+        self._obey()
+        active = [] if self._history.final else self._history.active
+        return [name for name in active if not cohort or name in cohort.drawn]
 
-    def _await(self, grid: Grid, names: list[str], ready: Callable[[], bool]) -> None:
+    def _enough_are_online(self, names: list[str]) -> bool:
+        return len(names) - len(self._roster.missing(names)) >= min(MIN_UPLOADS, len(names))
+
+    def _await(
+        self, grid: Grid, names: Callable[[], list[str]], suffice: Callable[[list[str]], bool]
+    ) -> None:
+        """An order may change who is waited for, so `names` is asked again and again."""
+
+        def ready() -> bool:
+            return suffice(names())
+
         def missing() -> str:
-            return describe_faults(self._roster.missing(names))
+            return describe_faults(self._roster.missing(names()))
 
         self._roster.wait(grid, ready, lambda: self._report("waiting", f"Waiting for {missing()}."))
         if not ready():
@@ -130,10 +148,12 @@ class Steward:
                 "finish` ends the run on the last sound model."
             )
 
-    def _obey(self) -> list[records.Order]:
-        orders = read_orders(self._kit.folder, self._kit.terms.owner_key)
+    def _obey(self, kinds: tuple[type, ...] = (object,)) -> list[records.Order]:
+        if (stamp := orders_stamp(self._kit.folder)) != self._orders[0]:
+            self._orders = stamp, read_orders(self._kit.folder, self._kit.terms.owner_key)
+        orders = self._orders[1]
         for order in orders:
-            if is_due(order, self._history):
+            if isinstance(order, kinds) and is_due(order, self._history):
                 self._ledger.append([order])
         return orders
 

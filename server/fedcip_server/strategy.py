@@ -58,11 +58,12 @@ class EncryptedFedAvg(Strategy):
         result, steward = Result(), self._steward
         while number := steward.next_round(grid):
             messages = self.configure_train(number, ArrayRecord(), ConfigRecord(), grid)
-            _, metrics = self.aggregate_train(number, self._courier.exchange(grid, messages))
+            replies = self._courier.exchange(grid, messages, steward.keep_watch)
+            _, metrics = self.aggregate_train(number, replies)
             result.train_metrics_clientapp[number] = metrics
         last = len(self._history.rounds)
         if not self._history.closing or steward.owed_final_copies():
-            steward.await_everyone(grid, steward.owed_final_copies())
+            steward.await_everyone(grid, steward.owed_final_copies)
             messages = self.configure_evaluate(last, ArrayRecord(), ConfigRecord(), grid)
             metrics = self.aggregate_evaluate(last, self._courier.exchange(grid, messages))
             result.evaluate_metrics_clientapp[last] = metrics

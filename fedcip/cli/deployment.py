@@ -1,0 +1,133 @@
+"""The commands that run a federation on separate hosts. Those of the server import no torch."""
+
+import signal
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fedcip.cli.options import ConfigFile
+
+server = typer.Typer(help="Run the server of a deployed federation.", no_args_is_help=True)
+client = typer.Typer(help="Run a member of a deployed federation.", no_args_is_help=True)
+compose = typer.Typer(help="Run a whole federation in containers.", no_args_is_help=True)
+app = typer.Typer()
+app.add_typer(server, name="server")
+app.add_typer(client, name="client")
+app.add_typer(compose, name="compose")
+
+Kit = Annotated[Path, Argument(metavar="KIT", help="This host's kit.")]
+
+
+@server.command("start")
+def start_server(
+    kit: Kit,
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Where to listen, if not on every interface at the kit's port."),
+    ] = None,
+    behind_proxy: Annotated[
+        int | None,
+        Option(
+            metavar="PORT",
+            min=1,
+            max=2**16 - 1,
+            help="The proxy runs elsewhere. Open the SuperLink itself at this port, which only the proxy "
+            "may be able to reach.",
+        ),
+    ] = None,
+    handover: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep a hand-over current here, and obey orders left in it.")
+    ] = None,
+    hold: Annotated[
+        bool, Option("--hold", help="If the run stops, wait for an order and do not exit.")
+    ] = False,
+) -> None:
+    """Start the proxy, the SuperLink and the run, or resume it. Ends when the run does."""
+    from fedcip.deployment.server import ServerOptions, run_server
+
+    if listen and behind_proxy:
+        raise typer.BadParameter("--listen is for the proxy, and --behind-proxy starts none.")
+    _end_gently_on_sigterm()
+    run_server(kit, ServerOptions(listen, behind_proxy, handover, hold), _log)
+
+
+@server.command()
+def obey(kit: Kit, orders: Annotated[list[Path], Argument(metavar="ORDER...")]) -> None:
+    """Check the owner's signature on orders, and pass them to the server, running or not."""
+    from fedcip.deployment.membership import accept_order
+
+    for order in orders:
+        accept_order(kit, order)
+        typer.echo(f"Accepted {order}.")
+
+
+@client.command("start")
+def start_client(
+    kit: Kit,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="This member's own data, all of which is used.")
+    ] = None,
+    data_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Where mnist, fashion-mnist or cifar10 lies on this host.")
+    ] = None,
+    import_path: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="Where the model's module lies on this host.")
+    ] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    server: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="The server's address, if not the one in the kit.")
+    ] = None,
+) -> None:
+    """Join the federation, and train until the run ends. All options but --server stay in client.toml."""
+    from fedcip.deployment.node import run_client
+    from fedcip_common.config import BUILT_IN_DATA
+
+    changes = {
+        "dataset": data and (data if data in BUILT_IN_DATA else str(Path(data).resolve())),
+        "data-dir": data_dir and str(data_dir.resolve()),
+        "import-path": [str(folder.resolve()) for folder in import_path or []],
+        "device": device,
+    }
+    _end_gently_on_sigterm()
+    run_client(kit, server, {key: value for key, value in changes.items() if value}, _log)
+
+
+@compose.command()
+def write(
+    config: ConfigFile,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the two files.")],
+    source: Annotated[
+        Path, Option(metavar="DIR", help="FedCIP's source, from which the images are built.")
+    ] = Path(),
+) -> None:
+    """Write compose.yaml and compose.gpu.yaml, with a container for each of the config's clients."""
+    from fedcip.deployment.compose import write_compose_files
+    from fedcip_common.config import load_config
+
+    write_compose_files(load_config(config), out, source)
+    typer.echo(f"To provision, train and serve the tracer, run `docker compose up` in {out.resolve()}.")
+
+
+@compose.command()
+def provision(
+    settings: Annotated[str, Option(envvar="FEDCIP_CONFIG", metavar="TOML", help="The config's text.")],
+    federation: Annotated[Path, Option(metavar="DIR", help="The owner's volume.")],
+    volumes: Annotated[Path, Option(metavar="DIR", help="Where the other kits' volumes are mounted.")],
+    user: Annotated[int, Option(metavar="UID", help="Whom the other containers run as.")],
+) -> None:
+    """The compose file's first step: make the kits, and move each to a volume of its own."""
+    from fedcip.deployment.volumes import provision_volumes
+
+    provision_volumes(settings, federation, volumes, user)
+    typer.echo("Each kit is in its own volume.")
+
+
+def _end_gently_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _log(line: str) -> None:
+    typer.echo(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {line}")

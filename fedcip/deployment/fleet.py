@@ -1,0 +1,171 @@
+"""A node's session with the SuperLink's fleet API.
+
+A message can be lost on the way in either direction. The node then ends its session and opens another, which
+tells the server not to wait for a reply.
+"""
+
+import contextlib
+import ssl
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+import httpx
+from flwr.app import Message
+from flwr.app.message import remove_content_from_message
+from flwr.common.constant import HEARTBEAT_PATIENCE
+from flwr.common.serde import message_to_proto
+from flwr.proto import fleet_pb2
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.node_pb2 import Node
+from flwr.proto.run_pb2 import GetRunRequest
+from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_tree,
+    iterate_object_tree,
+    no_object_id_recompute,
+)
+from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree
+from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_key_to_bytes
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+from fedcip.deployment.credentials import SERVER_NAME, Contact
+from fedcip_common.errors import InputError
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+class _AskForServerName:
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        context.request.extensions["sni_hostname"] = SERVER_NAME
+        return call_next(context)
+
+
+class Session:
+    def __init__(self, client: FleetHttpClient, node: int, app: str) -> None:
+        self._client, self.node, self._app = client, Node(node_id=node), app
+        self._runs: set[int] = set()
+        self.ended = threading.Event()
+
+    def receive(self) -> Message | None:
+        response = self._client.PullMessages(fleet_pb2.PullMessagesRequest(node=self.node))
+        if not response.messages_list:
+            return None
+        run, tree = response.messages_list[0].metadata.run_id, response.message_object_trees[0]
+        self._require_pinned_app(run)
+        pull = partial(self._persist, self._client.PullObject)
+        confirm = partial(self._persist, self._client.ConfirmMessageReceived)
+        message = pull_and_inflate_object_from_tree(
+            tree,
+            calls.make_pull_object_fn_protobuf(pull, self.node, run),
+            calls.make_confirm_message_received_fn_protobuf(confirm, self.node, run),
+            return_type=Message,
+            initial_backoff=0.2,
+            backoff_cap=2,
+        )
+        message.metadata.__dict__["_message_id"] = tree.object_id
+        return message
+
+    def send(self, reply: Message) -> None:
+        with no_object_id_recompute():
+            reply.metadata.__dict__["_message_id"] = reply.object_id
+            tree, objects = get_object_tree(reply), get_all_nested_objects(reply)
+            request = fleet_pb2.PushMessagesRequest(
+                node=self.node,
+                messages_list=[message_to_proto(remove_content_from_message(reply))],
+                message_object_trees=[tree],
+            )
+            response = self._persist(self._client.PushMessages, request)
+            push = calls.make_push_object_fn_protobuf(
+                partial(self._persist, self._client.PushObject),
+                self.node,
+                reply.metadata.run_id,
+                response.session_id,
+            )
+            # The root goes last, which is how the server knows that all of the reply is there.
+            for name in dict.fromkeys(part.object_id for part in iterate_object_tree(tree)):
+                if name in response.objects_to_push:
+                    push(name, objects[name].deflate())
+
+    def keep_alive(self, interval: float, on_beat: Callable[[], None]) -> None:
+        """Ends the session if the SuperLink no longer knows the node."""
+        request = SendNodeHeartbeatRequest(node=self.node, heartbeat_interval=interval)
+        while not self.ended.wait(min(interval / 3, 10)):
+            try:
+                self._client.SendNodeHeartbeat(request)
+                on_beat()
+            except httpx.HTTPError as error:
+                if not _may_pass(error):
+                    self.ended.set()
+
+    def _require_pinned_app(self, run: int) -> None:
+        """The node never fetches a bundle, let alone runs one. A server with another is not the owner's."""
+        if run not in self._runs:
+            found = self._persist(self._client.GetRun, GetRunRequest(node=self.node, run_id=run)).run.fab_hash
+            if found != self._app:
+                raise InputError(
+                    f"The server runs the app bundle {found[:12]!r}, and the owner pinned "
+                    f"{self._app[:12]!r}. Nothing was run. Tell the owner."
+                )
+            self._runs.add(run)
+
+    def _persist(self, call: Callable[[Request], Response], request: Request) -> Response:
+        while True:
+            try:
+                return call(request)
+            except httpx.HTTPError as error:
+                if not _may_pass(error) or self.ended.wait(1):
+                    raise
+
+
+class Fleet:
+    """The fleet API at an address, as one node calls it."""
+
+    def __init__(self, contact: Contact, address: str) -> None:
+        if contact.node_key is None:
+            raise InputError("The kit has no node key.")
+        key = bytes_to_private_key(contact.node_key.encode())
+        self._contact, self._public_key = contact, public_key_to_bytes(key.public_key())
+        self._client = FleetHttpClient(
+            f"https://{address}",
+            interceptors=[_AskForServerName(), NodeAuthHttpInterceptor(key, key.public_key())],
+            verify=ssl.create_default_context(cadata=contact.ca),
+            timeout=contact.offline_after,
+        )
+        self._unclosed: int | None = None
+
+    @contextlib.contextmanager
+    def session(self, on_beat: Callable[[], None]) -> Iterator[Session]:
+        self._deactivate()
+        interval = self._contact.offline_after / HEARTBEAT_PATIENCE
+        request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=interval)
+        self._unclosed = self._client.ActivateNode(request).node_id
+        session = Session(self._client, self._unclosed, self._contact.app)
+        heart = threading.Thread(target=session.keep_alive, args=(interval, on_beat), daemon=True)
+        heart.start()
+        try:
+            on_beat()
+            yield session
+        finally:
+            session.ended.set()
+            heart.join()  # A later heartbeat would bring the node online again.
+            self._deactivate()
+
+    def _deactivate(self) -> None:
+        """The SuperLink opens no session for a node that it still takes to be online."""
+        if self._unclosed is not None:
+            try:
+                self._client.DeactivateNode(fleet_pb2.DeactivateNodeRequest(node_id=self._unclosed))
+            except httpx.HTTPError as error:
+                if _may_pass(error):
+                    return
+            self._unclosed = None
+
+
+def _may_pass(error: httpx.HTTPError) -> bool:
+    return not isinstance(error, httpx.HTTPStatusError) or error.response.is_server_error

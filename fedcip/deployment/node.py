@@ -1,0 +1,149 @@
+"""A member's node. It stands in for `flower-supernode`, which runs any code that it is sent.
+
+This node fetches no app, installs nothing, knows no other kind of task, listens on no port and uploads no
+log. All that it sends are heartbeats and the installed ClientApp's replies.
+"""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import httpx
+from flwr.app import Message, MessageType
+from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
+
+from fedcip.deployment import pulse
+from fedcip.deployment.credentials import Contact, read_contact
+from fedcip.deployment.fleet import Fleet, Session
+from fedcip.deployment.worker import Worker, WorkerEndedError
+from fedcip_common.config import LocalSettings, anchored, split_address
+from fedcip_common.errors import InputError
+from fedcip_common.files import locked
+from fedcip_common.kits import (
+    FINAL_FILE,
+    LOCAL_FILE,
+    ClientKit,
+    ClientSecrets,
+    open_kit,
+    write_local_settings,
+)
+from fedcip_common.settings import load_settings, parse_settings
+from fedcip_common.wire import FAREWELL
+
+RETRY_SECONDS = 2
+MARGIN_SECONDS = 10
+DOING = {MessageType.QUERY: "Joining", MessageType.TRAIN: "Training", MessageType.EVALUATE: "Final copy"}
+Say = Callable[[str], None]
+
+
+def run_client(folder: Path, server: str | None, changes: Mapping[str, object], say: Say) -> None:
+    """Take part until the run is over. `changes` are settings of `client.toml`, which keeps them."""
+    kit = open_kit(ClientSecrets, folder.resolve())
+    contact = read_contact(kit.folder)
+    split_address(address := server or contact.server)
+    with (
+        locked(kit.folder, f"Another client is running on the kit {folder}."),
+        tempfile.TemporaryDirectory(prefix="fedcip-") as blank,
+        contextlib.closing(Worker(kit.folder, Path(blank))) as worker,
+    ):
+        before = load_settings(LocalSettings, kit.folder / LOCAL_FILE)
+        settings = changed_settings(before, changes, contact)
+        samples = worker.count_samples(anchored(settings, kit.folder))
+        if settings != before:
+            write_local_settings(kit.folder, settings)
+        part = f"share {share.index + 1} of {share.of} of " if (share := settings.share) else ""
+        say(f"{kit.secrets.name} trains on {samples:,} samples: {part}{settings.dataset}.")
+        try:
+            _Node(kit, contact, address, worker, say).run()
+        finally:
+            pulse.stop(kit.folder)
+    if not (kit.folder / FINAL_FILE).exists():
+        raise InputError("The run is over, and no final copy was kept. The server sends it when restarted.")
+    say(f"The run is over. The final copy is {folder / FINAL_FILE}.")
+
+
+def changed_settings(
+    settings: LocalSettings, changes: Mapping[str, object], contact: Contact
+) -> LocalSettings:
+    """A share is of the data that the owner dealt out. A member's own data is used whole."""
+    table = settings.model_dump(exclude_none=True) | dict(changes)
+    if "dataset" in changes or Path(settings.dataset).name != contact.shared_data:
+        table.pop("share", None)
+    return parse_settings(LocalSettings, table, "the command line")
+
+
+class _Node:
+    def __init__(self, kit: ClientKit, contact: Contact, address: str, worker: Worker, say: Say) -> None:
+        self._folder, self._address, self._worker, self._say = kit.folder, address, worker, say
+        self._fleet = Fleet(contact, address)
+        self._patience = contact.offline_after + MARGIN_SECONDS
+        # Each poll costs the SuperLink a transaction, so a large federation polls less often.
+        self._poll_seconds = min(max(0.5, len(kit.terms.federation.clients) / 25), 10)
+
+    def run(self) -> None:
+        trouble, since = "", time.monotonic()
+        while True:
+            refused = False
+            try:
+                with self._fleet.session(lambda: pulse.beat(self._folder)) as session:
+                    self._say(f"Connected to {self._address}.")
+                    trouble = ""
+                    self._serve(session)
+                    return
+            except httpx.HTTPError as error:
+                problem, refused = self._explain(error)
+            except (ObjectPullError, ObjectPushError):
+                problem = "The server dropped a message that was on its way."
+            except WorkerEndedError as error:
+                problem = str(error)
+            if problem != trouble:
+                trouble, since = problem, time.monotonic()
+                self._say(f"{problem} Trying again.")
+            if time.monotonic() > since + self._patience:
+                if (self._folder / FINAL_FILE).exists():
+                    return
+                if refused:
+                    raise InputError(problem)
+            time.sleep(RETRY_SECONDS)
+
+    def _serve(self, session: Session) -> None:
+        """Returns when the server says that the run is over."""
+        while True:
+            message = session.receive()
+            if message is None:
+                time.sleep(self._poll_seconds)
+            elif message.metadata.message_type == FAREWELL:
+                return
+            elif message.metadata.message_type in DOING:
+                self._answer(session, message)
+            del message
+
+    def _answer(self, session: Session, message: Message) -> None:
+        started, metadata = time.monotonic(), message.metadata
+        self._say(f"{DOING[metadata.message_type]}.")
+        reply = self._worker.respond(
+            message, lambda: not session.ended.is_set() and time.monotonic() < started + metadata.ttl
+        )
+        worked = time.monotonic()
+        session.send(reply)
+        self._say(f"Replied: {worked - started:.1f} s of work, {time.monotonic() - worked:.1f} s to send.")
+
+    def _explain(self, error: httpx.HTTPError) -> tuple[str, bool]:
+        """What went wrong, and whether it is a refusal, which waiting long will not cure."""
+        server = f"The server at {self._address}"
+        if not isinstance(error, httpx.HTTPStatusError):
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                return f"{server} has no valid certificate of this federation.", True
+            return f"{server} cannot be reached: {str(error) or type(error).__name__}.", False
+        if error.response.is_server_error:
+            return f"{server} is not ready.", False
+        if not error.request.url.path.endswith("/activate-node"):
+            return f"{server} ended the session.", False
+        if error.response.status_code == httpx.codes.UNAUTHORIZED:
+            return f"{server} rejects this node's signature. Check this host's clock.", True
+        return (
+            f"{server} does not admit this node: it is not enrolled, is revoked, or is online already.",
+            True,
+        )

@@ -1,0 +1,82 @@
+"""Where a run stands, from the server's kit or a hand-over."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from fedcip.deployment import pulse
+from fedcip.deployment.handover import ledger_in
+from fedcip_common.kits import SECRETS_FILE, TERMS_FILE, parse_terms
+from fedcip_common.ledger import LEDGER_FILE
+from fedcip_common.orders import read_orders
+from fedcip_common.progress import read_metrics, read_status
+from fedcip_common.schema import Schema
+from fedcip_server.obedience import is_due
+
+State = Literal["not-running", "waiting", "running", "finished", "stopped", "failed"]
+
+
+class Standing(Schema):
+    format: Literal["fedcip-status/1"] = "fedcip-status/1"
+    state: State
+    message: str
+    handed_over: datetime | None
+    """When, if this was read from a hand-over and not from the server's kit."""
+    round: int
+    """How many are done."""
+    rounds: int
+    cycle: int
+    cycles: int
+    cohort: tuple[str, ...]
+    online: tuple[str, ...]
+    offline: tuple[str, ...]
+    revoked: tuple[str, ...]
+    accuracy: float | None
+    pending_orders: int
+
+    def describe(self) -> str:
+        rows = {
+            "State": f"{self.state}. {self.message}" if self.message else self.state,
+            "As of": self.handed_over
+            and f"{self.handed_over:%Y-%m-%d %H:%M:%S} UTC, when it was handed over",
+            "Round": f"{self.round} of {self.rounds} done",
+            "Cycle": f"{self.cycle} of {self.cycles}",
+            "Accuracy": "not known yet" if self.accuracy is None else f"{self.accuracy:.2%}",
+            "Cohort": ", ".join(self.cohort),
+            "Online": ", ".join(self.online) or "nobody",
+            "Offline": ", ".join(self.offline),
+            "Revoked": ", ".join(self.revoked),
+            "Orders": self.pending_orders and f"{self.pending_orders} not yet carried out",
+        }
+        return "\n".join(f"{label:<9} {text}" for label, text in rows.items() if text)
+
+
+def standing(folder: Path) -> Standing:
+    history, status = ledger_in(folder).history, read_status(folder)
+    terms = parse_terms((folder / TERMS_FILE).read_bytes())
+    schedule, is_kit = terms.federation.schedule, (folder / SECRETS_FILE).exists()
+    state: State = status.state if status else "not-running"
+    if is_kit and state in ("waiting", "running") and not pulse.is_beating(folder):
+        state = "not-running"
+    online = status.online if status and state in ("waiting", "running") else ()
+    done = len(history.rounds)
+    cycle = schedule.cycle_of(max(1, done if history.final else min(done + 1, schedule.rounds)))
+    cohort = history.cohorts[cycle].drawn if cycle in history.cohorts and not history.final else ()
+    handed_over = datetime.fromtimestamp((folder / LEDGER_FILE).stat().st_mtime, UTC)
+    return Standing(
+        state=state,
+        message=status.message if status and state == status.state else "",
+        handed_over=None if is_kit else handed_over,
+        round=done,
+        rounds=schedule.rounds,
+        cycle=cycle,
+        cycles=schedule.cycles,
+        cohort=tuple(name for name in cohort if name not in history.revoked),
+        online=tuple(name for name in history.active if name in online),
+        offline=tuple(name for name in history.active if name not in online),
+        revoked=tuple(sorted(history.revoked)),
+        accuracy=next(
+            (each.accuracy for each in read_metrics(folder)[::-1] if each.accuracy is not None), None
+        ),
+        pending_orders=sum(is_due(order, history) for order in read_orders(folder, terms.owner_key)),
+    )

@@ -1,0 +1,54 @@
+"""Provisions a federation in the owner's volume, and moves each other kit out to a volume of its own."""
+
+import os
+import shutil
+import tomllib
+from pathlib import Path
+
+from fedcip.deployment.compose import client_services
+from fedcip.deployment.handover import hand_over
+from fedcip.deployment.proxy import PROXY_FILE
+from fedcip.provisioning import provisioned
+from fedcip_common.config import Config
+from fedcip_common.errors import InputError
+from fedcip_common.files import flush_folder
+from fedcip_common.kits import TERMS_FILE
+from fedcip_common.settings import parse_settings
+
+
+def provision_volumes(settings: str, federation: Path, volumes: Path, user: int) -> None:
+    """It can be interrupted and run again. Once a kit has moved, it is left alone."""
+    try:
+        config = parse_settings(Config, tomllib.loads(settings), "FEDCIP_CONFIG")
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"FEDCIP_CONFIG is not TOML: {error}.") from error
+    server = federation / "server"
+    moves = {federation / "clients" / name: volumes / each for each, name in client_services(config).items()}
+    moves[server] = volumes / "server"
+    held = [volume for volume in moves.values() if (volume / TERMS_FILE).exists()]
+    if held and not (federation / "owner").exists():
+        raise InputError(
+            f"The volume {held[0].name} holds a kit, and the owner's holds none. No kit is overwritten: "
+            "restore the owner's volume, or start afresh under another project name."
+        )
+    with provisioned(config, federation):
+        if server.exists():
+            hand_over(server, federation / "handover")
+            shutil.copytree(server / PROXY_FILE.parent, volumes / "proxy", dirs_exist_ok=True)
+        moved = federation / ".moved"
+        for kit, volume in moves.items():
+            shutil.rmtree(moved, ignore_errors=True)
+            if kit.exists():
+                shutil.copytree(kit, volume, dirs_exist_ok=True)
+                _flush(volume)
+                kit.rename(moved)  # So that half a kit is never copied over a whole one.
+        shutil.rmtree(moved, ignore_errors=True)
+    for volume in (federation, federation / "handover", volumes / "proxy", *moves.values()):
+        if volume.stat().st_uid != user:
+            for path in (*volume.rglob("*"), volume):
+                os.chown(path, user, user, follow_symlinks=False)
+
+
+def _flush(volume: Path) -> None:
+    for path in (*volume.rglob("*"), volume):
+        flush_folder(path)

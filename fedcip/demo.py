@@ -13,6 +13,7 @@ from fedcip_common.config import Config, Federation, Simulation, Training
 from fedcip_common.kits import FINAL_FILE
 from fedcip_tracer.audit import audit
 from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.page import write_report
 from fedcip_tracer.report import Report
 from fedcip_tracer.wording import as_text
 
@@ -46,4 +47,6 @@ def demo(out: Path, say: Callable[[str], None] = print) -> Report:
     say(as_text(report))
     if report.accused != (leaker,):
         raise RuntimeError(f"The demo's leaker was {leaker}, and the tracer named {report.accused}.")
+    write_report(out / "report.html", report)
+    say(f"\nThe report, for a browser or a printer: {out / 'report.html'}")
     return report

@@ -1,0 +1,130 @@
+"""The commands that run the tracer as a service, look after it, and check its evidence."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedcip.cli.options import AsJson, FederationFolder, Handover
+from fedcip.cli.reporting import Authority, NewFile, Suspects, TokenFile, Url
+
+NOT_CONFIRMED = 1
+
+app = typer.Typer(help="Run the tracer as a service, and check its evidence.", no_args_is_help=True)
+
+Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A case's evidence bundle.")]
+Pem = Annotated[Path | None, typer.Option(metavar="FILE", exists=True, dir_okay=False, help="In PEM.")]
+
+
+@app.command()
+def serve(
+    federation: FederationFolder,
+    handover: Handover = None,
+    store: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Where cases are kept. By default, `tracer` in the federation's folder."
+        ),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8700,
+    tls_cert: Pem = None,
+    tls_key: Pem = None,
+    workers: Annotated[int, typer.Option(min=1, help="How many files are examined at once.")] = 2,
+    upload_mib: Annotated[int, typer.Option(min=1, max=8192, help="The most MiB in one upload.")] = 8192,
+) -> None:
+    """Serve audits and cases, to a browser and as JSON.
+
+    The token is FEDCIP_TRACER_TOKEN, or else the file `token` that the first start makes in the store.
+    """
+    from fedcip_tracer.service.serving import Listening, serve
+
+    listening = Listening(host, port, tls_cert, tls_key)
+    serve(
+        federation, handover, store or federation / "tracer", listening, workers, upload_mib << 20, typer.echo
+    )
+
+
+@app.command()
+def ledger(
+    url: Url,
+    newer: Annotated[
+        Path | None, typer.Option("--bring-in", metavar="DIR", help="A hand-over that extends the one held.")
+    ] = None,
+    as_json: AsJson = False,
+    token_file: TokenFile = None,
+    authority: Authority = None,
+) -> None:
+    """Show which ledger a running tracer holds, or bring in a newer one."""
+    from fedcip_common.errors import InputError
+    from fedcip_tracer.service.client import Remote
+    from fedcip_tracer.service.handovers import handover_files
+
+    remote = Remote(url, token_file, authority)
+    if newer and not handover_files(newer):
+        raise InputError(f"There is no hand-over in {newer}.")
+    held = remote.bring_in(handover_files(newer)) if newer else remote.ledger()
+    if as_json:
+        typer.echo(held.model_dump_json(indent=2))
+        return
+    typer.echo(
+        f"Ledger: {held.entries:,} records, {'closed' if held.closed else 'open'}, head {held.head.hex()}"
+    )
+    typer.echo(f"Opening commitment: {held.commitment.hex()}")
+    if not held.has_owners_copy:
+        typer.echo("There is no owner's copy. Bring in the ledger with its last checkpoints.")
+    if held.problem:
+        typer.echo(f"The tracer's hand-over folder was not brought in. {held.problem}")
+
+
+@app.command()
+def log(
+    url: Url,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many of the newest entries.")] = 50,
+    token_file: TokenFile = None,
+    authority: Authority = None,
+) -> None:
+    """Show who asked a running tracer what."""
+    from fedcip_tracer.service.client import Remote
+
+    for entry in reversed(Remote(url, token_file, authority).log(limit)):
+        who = f"{entry.auditor or '(not let in)'} at {entry.address}"
+        typer.echo(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {who}  {entry.request}  {entry.status}")
+        for line in entry.detail.splitlines():
+            typer.echo(f"    {line}")
+
+
+@app.command()
+def disclose(bundle: Bundle, federation: FederationFolder, out: NewFile, handover: Handover = None) -> None:
+    """Write the secrets that an arbiter needs to check a bundle."""
+    from fedcip_tracer.bundle import read_bundle
+    from fedcip_tracer.bundle.disclosure import write_disclosure
+
+    write_disclosure(out, read_bundle(bundle), federation, handover)
+    typer.echo(
+        f"{out} holds the audit secret and a model with no fingerprint. Whoever has it can forge or erase "
+        "any member's marks and fingerprints, so give it to the arbiter alone."
+    )
+
+
+@app.command()
+def verify(
+    bundle: Bundle,
+    models: Suspects,
+    disclosure: Annotated[Path, typer.Option(metavar="FILE", help="What `disclose` wrote.")],
+    commitment: Annotated[
+        str,
+        typer.Option(metavar="HEX", help="The ledger's opening commitment, as published before training."),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Check a bundle as an arbiter, by repeating its audit.
+
+    Exit status: 0 confirmed, 1 the audit comes out otherwise, 2 something is edited or missing, 3 a fault.
+    """
+    from fedcip_tracer.bundle.arbiter import as_text, verify
+
+    ruling = verify(bundle, models, disclosure, commitment)
+    typer.echo(ruling.model_dump_json(indent=2) if as_json else as_text(ruling))
+    if not ruling.confirmed:
+        raise typer.Exit(NOT_CONFIRMED)

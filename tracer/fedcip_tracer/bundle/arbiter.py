@@ -1,0 +1,122 @@
+"""An arbiter's check of a bundle. It takes nothing in the statement on trust, and repeats the audit.
+
+The chain: the commitment, which the arbiter has from elsewhere, binds the audit secret and the terms. The
+terms name the keys that signed the statement and the ledger, and the digest of the initial weights. Nothing
+but the owner's word vouches for the owner's copy, so the audit is also repeated without it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from math import isclose
+from pathlib import Path
+
+from fedcip_common.errors import InputError
+from fedcip_common.schema import Schema
+from fedcip_tracer import wording
+from fedcip_tracer.bundle import read_bundle
+from fedcip_tracer.bundle.disclosure import read_disclosure
+from fedcip_tracer.case import Case
+from fedcip_tracer.evidence import Evidence
+from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.report import Report
+from fedcip_tracer.suspect import Suspect, load_suspect
+from fedcip_tracer.verdicts import judge
+
+TOLERANCE = 0.02
+"""Of a score, as a share and absolutely. Another processor rounds differently."""
+
+
+class Ruling(Schema):
+    confirmed: bool
+    differences: tuple[str, ...]
+    """Where the statement departs from the arbiter's own audit."""
+    report: Report
+    """The arbiter's own."""
+    without_owners_copy: Report
+    withdrawn: tuple[str, ...]
+    """The digests of the files that the auditor left out."""
+
+
+def verify(path: Path, suspects: Iterable[Path], disclosure: Path, commitment: str) -> Ruling:
+    """Raises InputError if a signature, a digest or the commitment does not hold."""
+    bundle = read_bundle(path)
+    if (opening := bundle.ledger.opening.commitment.hex()) != commitment.strip().lower():
+        raise InputError(f"The bundle's ledger opens with another commitment than the one given: {opening}.")
+    evidence, case = read_disclosure(disclosure, bundle), bundle.statement.case
+    files = _match(case, suspects)
+    report = blind = _audit(evidence, files, case.bound)
+    if evidence.owners_copy:
+        blind = _audit(replace(evidence, owners_copy=None), files, case.bound)
+    differences = list(_differences(case.report, report))
+    if differences and (release := bundle.statement.release) != version("fedcip"):
+        differences.append(f"The bundle says that FedCIP {release!r} made it. Try that release.")
+    return Ruling(
+        confirmed=not differences,
+        differences=tuple(differences),
+        report=report,
+        without_owners_copy=blind,
+        withdrawn=tuple(file.sha256 for file in case.withdrawn),
+    )
+
+
+def _match(case: Case, paths: Iterable[Path]) -> list[Suspect]:
+    """The case's files that count, in its order and under its names."""
+    given = {suspect.sha256: suspect for suspect in (load_suspect(path, str(path)) for path in paths)}
+    for sha256 in given.keys() - {file.sha256 for file in case.files}:
+        raise InputError(f"{given[sha256].name} is not among the bundle's files: its SHA-256 is {sha256}.")
+    for file in case.counted:
+        if file.sha256 not in given:
+            raise InputError(f"The bundle's file {file.name!r} was not given. Its SHA-256 is {file.sha256}.")
+    return [replace(given[file.sha256], name=file.name) for file in case.counted]
+
+
+def _audit(evidence: Evidence, suspects: Sequence[Suspect], bound: float) -> Report:
+    return judge(evidence.terms, evidence.ledger, map(Examiner(evidence).examine, suspects), bound)
+
+
+def _differences(stated: Report, found: Report) -> Iterator[str]:
+    if fields := _differing(stated, found):
+        yield f"The statement differs from the audit in: {', '.join(fields)}."
+    if len(stated.leaks) != len(found.leaks):
+        yield "The statement reports on other files than the case holds."
+    for number, pair in enumerate(zip(stated.leaks, found.leaks, strict=False), 1):
+        if fields := _differing(*pair):
+            yield f"File {number} differs from the audit in: {', '.join(fields)}."
+
+
+def _differing(stated: Schema, found: Schema) -> list[str]:
+    first, second = (each.model_dump(exclude={"leaks"}) for each in (stated, found))
+    return [
+        field
+        for field in first
+        if not _agree(first[field], second[field], TOLERANCE if field.endswith("_scores") else 0)
+    ]
+
+
+def _agree(first: object, second: object, tolerance: float) -> bool:
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(
+            _agree(first[key], second[key], tolerance) for key in first
+        )
+    if isinstance(first, float) and isinstance(second, float):
+        return isclose(first, second, rel_tol=tolerance or 1e-9, abs_tol=tolerance)
+    return first == second
+
+
+def as_text(ruling: Ruling) -> str:
+    blind = ruling.without_owners_copy
+    lines = [
+        "The bundle is confirmed." if ruling.confirmed else "The bundle is NOT confirmed.",
+        *ruling.differences,
+        "The secret opens the commitment, the owner signed the statement, the server signed the ledger, and "
+        "the files are those listed.",
+        "",
+        "The audit, repeated:",
+        wording.as_text(ruling.report),
+        "",
+        f"Without the owner's copy, for which only the owner vouches: {blind.verdict}. {blind.summary}",
+    ]
+    if ruling.withdrawn:
+        lines.append(f"Files that were withdrawn from the case, and not judged: {len(ruling.withdrawn):,}.")
+    return "\n".join(lines)

@@ -1,0 +1,79 @@
+"""Puts the routes behind the gate, and turns errors into answers."""
+
+import errno
+import logging
+from importlib.metadata import version
+
+from anyio import CapacityLimiter
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from fedcip_common.errors import InputError
+from fedcip_tracer.service import api, pages
+from fedcip_tracer.service.access import Access
+from fedcip_tracer.service.desk import Desk
+from fedcip_tracer.service.errors import ConflictError, NotFoundError
+from fedcip_tracer.service.gate import Gate, wants_page
+from fedcip_tracer.service.messages import lines
+
+SLOW_THREADS = 32
+
+
+def create_app(desk: Desk, token: str, upload_limit: int) -> ASGIApp:
+    # FastAPI's pages for the description would load scripts from other hosts.
+    app = FastAPI(
+        title="FedCIP tracer",
+        version=version("fedcip"),
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    # Cookies know nothing of ports, so two federations' tracers on one host need different names.
+    access = Access(token, f"fedcip-{desk.ledger().commitment.hex()[:8]}")
+    app.state.desk, app.state.access, app.state.upload_limit = desk, access, upload_limit
+    app.state.slow_threads = CapacityLimiter(SLOW_THREADS)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """Needs no token, and says nothing of the federation."""
+        return {"status": "ok"}
+
+    app.include_router(api.router)
+    app.include_router(pages.router)
+    for kind in (InputError, HTTPException, RequestValidationError, ClientDisconnect, OSError, Exception):
+        app.add_exception_handler(kind, _answer)
+    # Around the whole application, so that the answer to a crash is logged too.
+    return Gate(app, access, desk.database)
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    status, detail = _explain(error)
+    request.state.detail += (detail := lines(detail))
+    if wants_page(request):
+        return pages.render(request, "problem", status, detail=detail)
+    return JSONResponse({"detail": detail}, status, getattr(error, "headers", None))
+
+
+def _explain(error: Exception) -> tuple[int, str]:
+    match error:
+        case NotFoundError():
+            return 404, str(error)
+        case ConflictError():
+            return 409, str(error)
+        case InputError():
+            return 400, str(error)
+        case HTTPException():
+            return error.status_code, error.detail
+        case RequestValidationError():
+            return 422, " ".join(f"{each['loc'][-1]!r:.50}: {each['msg']}." for each in error.errors()[:5])
+        case ClientDisconnect():
+            return 400, "The upload was broken off."
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return 507, "The tracer's disk is full."
+        case OSError():
+            logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)
+    return 500, "This is a fault in the tracer, and says nothing about your files. Its output has the cause."

@@ -1,0 +1,73 @@
+"""Measures and judges cases under one hand-over, and each file only once."""
+
+from concurrent.futures import Executor, Future
+from dataclasses import replace
+from functools import lru_cache
+from importlib.metadata import version
+from threading import Lock
+
+from fedcip_common.errors import InputError
+from fedcip_tracer.case import Case, JudgedCase
+from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.measurement import Measurement
+from fedcip_tracer.report import Report
+from fedcip_tracer.service.database import Database
+from fedcip_tracer.service.handovers import Held
+from fedcip_tracer.service.shelf import Shelf
+from fedcip_tracer.suspect import Suspect
+from fedcip_tracer.verdicts import judge
+
+CACHED_REPORTS = 256
+
+
+class Bench:
+    def __init__(self, held: Held, database: Database, shelf: Shelf, workers: Executor) -> None:
+        self.held, self._database, self._shelf, self._workers = held, database, shelf, workers
+        self._examiner = Examiner(held.evidence)
+        self._basis = f"{version('fedcip')}/{held.folder.name}"
+        self._futures: dict[str, Future[Measurement]] = {}
+        self._lock = Lock()
+        self._report = lru_cache(CACHED_REPORTS)(self._judge)
+
+    def examine(self, suspect: Suspect) -> Measurement:
+        """Waits for one of the workers, whose number bounds the memory that audits take."""
+        return self._workers.submit(self._examiner.examine, suspect).result()
+
+    def remember(self, measurement: Measurement) -> None:
+        self._database.save_measurement(measurement, self._basis)
+
+    def unmeasured(self, case: Case) -> int:
+        """How many of the case's files are still to be measured. Those are started on."""
+        return sum(not self._measure(file.sha256).done() for file in case.counted)
+
+    def judged(self, case: Case) -> JudgedCase:
+        files = tuple((file.sha256, file.name) for file in case.counted)
+        return JudgedCase(**dict(case), report=self._report(files, case.bound))
+
+    def _judge(self, files: tuple[tuple[str, str], ...], bound: float) -> Report:
+        futures = [self._measure(sha256) for sha256, _ in files]
+        measurements = (
+            replace(future.result(), name=name) for future, (_, name) in zip(futures, files, strict=True)
+        )
+        return judge(self.held.evidence.terms, self.held.evidence.ledger, measurements, bound)
+
+    def _measure(self, sha256: str) -> Future[Measurement]:
+        with self._lock:
+            future = self._futures.get(sha256)
+            if future is None or (future.done() and future.exception()):
+                if saved := self._database.measurement(sha256, self._basis):
+                    future = self._futures[sha256] = Future()
+                    future.set_result(saved)
+                elif future is None:
+                    future = self._futures[sha256] = self._workers.submit(self._measure_again, sha256)
+            return future
+
+    def _measure_again(self, sha256: str) -> Measurement:
+        try:
+            suspect = self._shelf.load(sha256)
+        except (InputError, OSError) as error:
+            raise InputError(
+                f"The stored file {sha256} is missing or damaged. Add it to the case again, or withdraw it."
+            ) from error
+        self.remember(measurement := self._examiner.examine(suspect))
+        return measurement

@@ -69,7 +69,7 @@ def splice(copies: Sequence[Weights], rng: np.random.Generator) -> Weights:
 
 
 def erase_marks(weights: Weights, layout: Layout, positions: Integers, rng: np.random.Generator) -> Weights:
-    """Give the marked weights random signs. An insider finds positions by comparing the models that it held."""
+    """Give the marked weights random signs. An insider finds them by comparing models that it held."""
     result = {name: values.copy() for name, values in weights.items()}
     for tensor, _, indices in layout.locate(positions):
         result[tensor.name].flat[indices] *= rng.choice([-1, 1], indices.size)

@@ -28,7 +28,7 @@ def region_of(folder, name):
 
 @pytest.mark.parametrize("model", ["mlp", "cnn-bn"])
 def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeypatch, model):
-    """The reference is made here from each client's trained weights. Only marked positions come from uploads."""
+    """The reference comes from each client's trained weights, and only marked positions from uploads."""
     folder = make(tmp_path, task={"model": model, "partition": "dirichlet", "concentration": 5})
     kit, train, pairs = owner(folder), training.train, []
     layout, key = kit.terms.layout, CkksKey(kit.secrets.ckks_key)

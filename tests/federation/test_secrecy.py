@@ -24,7 +24,7 @@ from tests.support.tampering import opened, round_of
 
 
 class Scanner:
-    """Finds secrets as bytes, hex or base64, and any two adjacent weights in any usual binary or written form."""
+    """Finds secrets as bytes, hex or base64, and runs of weights in any usual binary or written form."""
 
     def __init__(self, secrets, tensors):
         self.secrets = [

@@ -22,7 +22,7 @@ from tests.support.tampering import round_of
 
 
 def troubled_run(folder, rng):
-    """Clients drop out before and after training, and the server crashes. Returns hand-overs made on the way."""
+    """Clients drop out before and after training, and the server crashes. Returns hand-overs on the way."""
     handovers = []
 
     def tamper(name, request, respond):

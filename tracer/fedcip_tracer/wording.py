@@ -67,7 +67,8 @@ def findings(leak: Leak, report: Report) -> list[str]:
         stage = "the final model" if leak.cycle == report.ledger.final_cycle else f"cycle {leak.cycle}"
         everyone = len(leak.holders) == len(report.ledger.members)
         holders = "every member" if everyone else listed(leak.holders) or "no one member"
-        lines.append(f"It carries the mark of {stage} (WMdacc {leak.wmdacc:.3f}). Its marks went to {holders}.")
+        lines.append(f"It carries the mark of {stage} (WMdacc {leak.wmdacc:.3f}).")
+        lines.append(f"The marks in it were held by {holders}.")
     if leak.recipient:
         lines.append(
             f"It carries the fingerprint of a model sent to {leak.recipient} for training: score "

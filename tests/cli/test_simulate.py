@@ -1,0 +1,120 @@
+"""The commands that run Flower's simulation engine, as separate processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from fedcip.control import LOOPBACK, Control, flower_environment, free_port
+from fedcip.keeper import kept
+from tests.support.federations import final_copy, history, trace
+
+SETTINGS = """
+[task]
+model = "beside:build"
+[federation]
+clients = ["Ärzte & Co", "b", "c", "d"]
+fraction = 0.75
+rounds = 6
+[training]
+device = "cpu"
+"""
+MODEL = """
+from torch import nn
+def build():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
+"""
+
+
+@pytest.fixture
+def settings(tmp_path):
+    (tmp_path / "beside.py").write_text(MODEL)
+    (tmp_path / "settings.toml").write_text(SETTINGS)
+    return tmp_path / "settings.toml"
+
+
+def start(tmp_path, *arguments):
+    """Every process that descends from the command inherits a variable by which the test can find it."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "fedcip", *map(str, arguments)],
+        env=os.environ | {"STARTED_IN": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
+    out = tmp_path / "a run"
+    first = start(tmp_path, "simulate", settings, "--out", out)
+    assert first.stdout.readline().startswith("round 1/6")
+    family = psutil.Process(first.pid).children(recursive=True)
+    assert any("ray" in each.name() for each in family)
+    addresses = {link.laddr.ip for each in family for link in each.net_connections() if link.raddr}
+    addresses |= {link.raddr.ip for each in family for link in each.net_connections() if link.raddr}
+    assert {address.removeprefix("::ffff:") for address in addresses} == {LOOPBACK}
+    os.killpg(first.pid, signal.SIGKILL)
+    first.communicate()
+    key, done = (out / "owner" / "kit.json").read_bytes(), len(history(out).rounds)
+
+    output, noise = (second := start(tmp_path, "simulate", settings, "--out", out)).communicate()
+    assert (second.returncode, noise) == (0, "")
+    assert 1 <= done < 6 and output.startswith("Resuming after round") and "round 6/6" in output
+    assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    assert not [
+        each
+        for each in psutil.process_iter(["environ"])
+        if (each.info["environ"] or {}).get("STARTED_IN") == str(tmp_path)
+    ]
+    assert (out / "owner" / "kit.json").read_bytes() == key
+    assert trace(out, final_copy(out, "Ärzte & Co")).accused == ("Ärzte & Co",)
+    assert "complete already" in start(tmp_path, "simulate", settings, "--out", out).communicate()[0]
+
+
+def test_plain_flwr_run_works_on_the_kits(tmp_path, settings):
+    out, port = tmp_path / "run", free_port()
+    assert start(tmp_path, "init", settings, "--out", out).wait() == 0
+    (out / "flower" / "flwr").mkdir()
+    (out / "flower" / "flwr" / "config.toml").write_text(
+        f'[superlink.mine]\naddress = "{LOOPBACK}:{port}"\ninsecure = true\n'
+    )
+    sourced = ["sh", "-c", '. "$0" && exec "$@"', str(out / "flower" / "env.sh")]
+    superlink = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
+    with kept([*sourced, *superlink], flower_environment(), subprocess.DEVNULL) as keeper:
+        control = Control(port)
+        control.wait_until_up(lambda: keeper.poll() is None)
+        flwr_run = [
+            "flwr",
+            "run",
+            out / "app",
+            "mine",
+            "--federation-config",
+            "num-supernodes=4",
+            "--format",
+            "json",
+        ]
+        started = subprocess.run(
+            [*sourced, *flwr_run], env=flower_environment(), capture_output=True, check=True
+        )
+        eventually(lambda: control.outcome(int(json.loads(started.stdout)["run-id"])))
+    assert trace(out, final_copy(out, "b")).accused == ("b",)
+
+
+def test_the_demo_ends_with_a_name_and_a_report(tmp_path):
+    output, noise = (demo := start(tmp_path, "demo", "--out", tmp_path / "demo")).communicate()
+    assert (demo.returncode, noise) == (0, "")
+    assert "Verdict: sole-suspect" in output and "Verdict: named" in output
+    assert (tmp_path / "demo" / "report.html").exists()

@@ -1,0 +1,35 @@
+"""Training feeds each client's fingerprints back into the aggregate. No member can turn that on another."""
+
+import pytest
+
+from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.verdicts import judge
+from tests.support.federations import trained
+from tests.support.leaks import framing_attempts, in_memory
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        {"weight-decay": 0.02, "epochs": 3},
+        {"optimizer": "adam", "learning-rate": 0.001, "weight-decay": 0.005},
+    ],
+)
+def test_crafted_models_never_point_at_an_innocent(tmp_path, training):
+    folder = trained(
+        tmp_path,
+        task={"partition": "dirichlet", "concentration": 0.05},
+        federation={"clients": 4, "fraction": 0.75, "rounds": 10},
+        training=training,
+    )
+    evidence = open_evidence(folder)
+    examiner, found = Examiner(evidence), 0
+    joined = evidence.ledger.history.joined
+    for leaker in sorted(joined, key=lambda name: joined[name].samples)[:2]:
+        for attempt, weights in framing_attempts(folder, leaker, evidence.initial):
+            report = judge(evidence.terms, evidence.ledger, [examiner.examine(in_memory(weights))])
+            assert report.accused in ((), (leaker,)), attempt
+            assert report.verdict == "no-evidence" or leaker in report.candidates, attempt
+            found += report.candidates == (leaker,)
+    assert found > 10

@@ -64,5 +64,5 @@ FROM base AS tracer
 COPY --from=tracer-libraries /opt/fedcip /opt/fedcip
 COPY --from=wheel /code /opt/fedcip
 USER 10001:10001
-EXPOSE 8080
-CMD ["fedcip", "tracer", "serve", "--federation", "/federation", "--host", "0.0.0.0", "--port", "8080"]
+EXPOSE 8700
+CMD ["fedcip", "tracer", "serve", "--federation", "/federation", "--host", "0.0.0.0", "--port", "8700"]

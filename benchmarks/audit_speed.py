@@ -63,7 +63,8 @@ def measure(name, folder):
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
         deliveries = len(history(folder).deliveries)
         print(
-            f"{name}, {deliveries} deliveries, {kind}: {time.monotonic() - start:.1f} s, {lines[-1]}. {lines[1]}"
+            f"{name}, {deliveries} deliveries, {kind}: {time.monotonic() - start:.1f} s, "
+            f"{lines[-1]}. {lines[1]}"
         )
 
 

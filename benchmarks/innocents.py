@@ -53,9 +53,8 @@ def by_chance(folders, audits):
     z, tests = np.array(scores).T
     print(f"{audits} audits: {dict(verdicts)}. Highest of {z.size} innocents' scores: {z.max():.2f}")
     for level in (2, 3, 4, 5):
-        print(
-            f"  above {level}: {(z > level).mean():.1e}, bound {min(1, tests.mean() * 2 * exp(-(level**2) / 2)):.1e}"
-        )
+        bound = min(1, tests.mean() * 2 * exp(-(level**2) / 2))
+        print(f"  above {level}: {(z > level).mean():.1e}, bound {bound:.1e}")
 
 
 def by_framing(name, folder):
@@ -69,7 +68,8 @@ def by_framing(name, folder):
             highest = max(highest, *(z for each, z in report.leaks[0].final_scores.items() if each != leaker))
     samples = [each.samples for each in evidence.ledger.history.joined.values()]
     print(
-        f"{name} (largest client {max(samples) / sum(samples):.0%}): {dict(outcomes)}, highest innocent {highest:.1f}"
+        f"{name} (largest client {max(samples) / sum(samples):.0%}): {dict(outcomes)}, "
+        f"highest innocent {highest:.1f}"
     )
 
 
@@ -92,7 +92,8 @@ def low_rank_escape(folders):
                 accuracies.append(accuracy(folder, weights))
                 scores.append(report.leaks[0].training_scores[leaker])
         print(
-            f"rank {rank}: {dict(outcomes)}, accuracy {np.mean(accuracies):.1%}, median score {np.median(scores):.1f}"
+            f"rank {rank}: {dict(outcomes)}, accuracy {np.mean(accuracies):.1%}, "
+            f"median score {np.median(scores):.1f}"
         )
 
 

@@ -29,6 +29,7 @@ def private_environment(home: Path) -> dict[str, str]:
     return SWITCHES | {
         "HOME": str(home),
         "FLWR_HOME": str(home / "flwr"),
+        "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process starves the simulated clients.
         # The user's own packages and cached models stay where they were.
         "PYTHONUSERBASE": site.getuserbase(),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),

@@ -17,8 +17,6 @@ from fedcip_tracer.realign import views
 from fedcip_tracer.residuals import Mask, residuals
 from fedcip_tracer.suspect import Suspect
 
-PATTERNS_AT_ONCE = 16
-
 
 class Examiner:
     """Safe to share between threads."""
@@ -116,10 +114,9 @@ class Examiner:
     def _z(self, rows: Floats, patterns: Sequence[tuple[str, int | None]]) -> Floats:
         """For each pattern and row. An independent pattern exceeds |z| with chance under 2 exp(-z**2 / 2)."""
         z = np.empty((len(patterns), len(rows)), np.float32)
-        batch = np.empty((PATTERNS_AT_ONCE, rows.shape[1]), np.float32)
-        for start in range(0, len(patterns), PATTERNS_AT_ONCE):
-            some = patterns[start : start + PATTERNS_AT_ONCE]
-            for line, pattern in zip(batch, some, strict=False):
-                np.subtract(self._fingerprints.coarse(*pattern), np.float32(127.5), out=line)
-            z[start : start + len(some)] = batch[: len(some)] @ rows.T
+        centred = np.empty(rows.shape[1], np.float32)
+        for scores, pattern in zip(z, patterns, strict=True):
+            centred[:] = self._fingerprints.coarse(*pattern)
+            centred -= np.float32(127.5)
+            np.matmul(rows, centred, out=scores)
         return z / np.float32(PATTERN_SD)

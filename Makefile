@@ -29,3 +29,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+.PHONY: e2e
+e2e: $(VENV)/.installed-dev
+	$(BIN)/pytest -v -m 'e2e or not e2e' tests/deployment/test_compose_up.py tests/deployment/test_faults.py

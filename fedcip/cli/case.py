@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from fedcip_tracer.case import JudgedCase
     from fedcip_tracer.service.client import Remote
 
+SHA256_DIGITS = 64
+
 app = typer.Typer(help="Gather leaks in cases, on a running tracer.", no_args_is_help=True)
 
 Number = Annotated[int, typer.Argument(metavar="CASE", help="The case's number.")]
@@ -92,12 +94,12 @@ def withdraw(
 ) -> None:
     """Stop a file from counting, and show the case. The file stays in the record."""
     remote = _remote(url, token_file, authority)
-    files = [file for file in remote.case(number).files if file.sha256.startswith(sha256.lower())]
-    if len(files) != 1:
-        raise typer.BadParameter(
-            f"{len(files)} files of case {number} have a SHA-256 that starts {sha256!r}."
-        )
-    _announce(remote.withdraw(number, files[0].sha256, note), as_json)
+    if len(sha256 := sha256.lower()) < SHA256_DIGITS:
+        found = [file.sha256 for file in remote.case(number).files if file.sha256.startswith(sha256)]
+        if len(found) != 1:
+            raise typer.BadParameter(f"{len(found)} files of case {number} have a SHA-256 that starts so.")
+        sha256 = found[0]
+    _announce(remote.withdraw(number, sha256, note), as_json)
 
 
 @app.command()

@@ -34,6 +34,8 @@ class Ruling(Schema):
     report: Report
     """The arbiter's own."""
     without_owners_copy: Report
+    on_the_owners_word: tuple[str, ...]
+    """Those who are accused or left as sole suspect only if the owner's copy is genuine."""
     withdrawn: tuple[str, ...]
     """The digests of the files that the auditor left out."""
 
@@ -56,6 +58,7 @@ def verify(path: Path, suspects: Iterable[Path], disclosure: Path, commitment: s
         differences=tuple(differences),
         report=report,
         without_owners_copy=blind,
+        on_the_owners_word=_lost(report, blind),
         withdrawn=tuple(file.sha256 for file in case.withdrawn),
     )
 
@@ -73,6 +76,12 @@ def _match(case: Case, paths: Iterable[Path]) -> list[Suspect]:
 
 def _audit(evidence: Evidence, suspects: Sequence[Suspect], bound: float) -> Report:
     return judge(evidence.terms, evidence.ledger, map(Examiner(evidence).examine, suspects), bound)
+
+
+def _lost(report: Report, blind: Report) -> tuple[str, ...]:
+    if report.verdict == "sole-suspect" and blind.candidates != report.candidates:
+        return report.candidates
+    return tuple(name for name in report.accused if name not in blind.accused)
 
 
 def _differences(stated: Report, found: Report) -> Iterator[str]:
@@ -109,6 +118,10 @@ def as_text(ruling: Ruling) -> str:
     lines = [
         "The bundle is confirmed." if ruling.confirmed else "The bundle is NOT confirmed.",
         *ruling.differences,
+        *(
+            f"Caution: the finding against {name} rests on the owner's copy, which cannot be checked."
+            for name in ruling.on_the_owners_word
+        ),
         "The secret opens the commitment, the owner signed the statement, the server signed the ledger, and "
         "the files are those listed.",
         "",

@@ -51,7 +51,7 @@ def _multipart(**descriptions: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-_SUSPECTS = {"files": "Each is one suspect.", "shards": "Safetensors files that together are one suspect."}
+_SUSPECTS = {"files": "Each is one suspect.", "shards": "Files that together are one suspect."}
 
 
 def log_verdict(request: Request, report: Report) -> None:

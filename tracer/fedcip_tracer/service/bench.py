@@ -6,7 +6,6 @@ from functools import lru_cache
 from importlib.metadata import version
 from threading import Lock
 
-from fedcip_common.errors import InputError
 from fedcip_tracer.case import Case, JudgedCase
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.measurement import Measurement
@@ -35,6 +34,7 @@ class Bench:
 
     def remember(self, measurement: Measurement) -> None:
         self._database.save_measurement(measurement, self._basis)
+        self._futures.pop(measurement.sha256, None)
 
     def unmeasured(self, case: Case) -> int:
         """How many of the case's files are still to be measured. Those are started on."""
@@ -45,29 +45,26 @@ class Bench:
         return JudgedCase(**dict(case), report=self._report(files, case.bound))
 
     def _judge(self, files: tuple[tuple[str, str], ...], bound: float) -> Report:
-        futures = [self._measure(sha256) for sha256, _ in files]
-        measurements = (
-            replace(future.result(), name=name) for future, (_, name) in zip(futures, files, strict=True)
-        )
+        futures = {sha256: self._measure(sha256) for sha256, _ in files}
+        for sha256, future in futures.items():
+            if future.exception():  # Now that it is about to be reported, the next request may try again.
+                self._futures.pop(sha256, None)
+        measurements = (replace(futures[sha256].result(), name=name) for sha256, name in files)
         return judge(self.held.evidence.terms, self.held.evidence.ledger, measurements, bound)
 
     def _measure(self, sha256: str) -> Future[Measurement]:
         with self._lock:
-            future = self._futures.get(sha256)
-            if future is None or (future.done() and future.exception()):
-                if saved := self._database.measurement(sha256, self._basis):
-                    future = self._futures[sha256] = Future()
-                    future.set_result(saved)
-                elif future is None:
-                    future = self._futures[sha256] = self._workers.submit(self._measure_again, sha256)
+            if future := self._futures.get(sha256):
+                return future
+            if saved := self._database.measurement(sha256, self._basis):
+                future = Future()
+                future.set_result(saved)
+            else:
+                future = self._workers.submit(self._measure_again, sha256)
+            self._futures[sha256] = future
             return future
 
     def _measure_again(self, sha256: str) -> Measurement:
-        try:
-            suspect = self._shelf.load(sha256)
-        except (InputError, OSError) as error:
-            raise InputError(
-                f"The stored file {sha256} is missing or damaged. Add it to the case again, or withdraw it."
-            ) from error
-        self.remember(measurement := self._examiner.examine(suspect))
+        measurement = self._examiner.examine(self._shelf.load(sha256))
+        self._database.save_measurement(measurement, self._basis)
         return measurement

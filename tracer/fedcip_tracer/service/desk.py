@@ -102,7 +102,7 @@ class Desk:
         )
 
     def bring_in(self, uploads: Sequence[Upload]) -> HeldLedger:
-        files = {PurePosixPath(upload.name).name: upload.parts[0] for upload in uploads}
+        files = {PurePosixPath(upload.name).name: upload.path for upload in uploads}
         with self._lock:
             self._handovers.bring_in(files, Path.rename)
         self.cases()  # Starts judging them again.

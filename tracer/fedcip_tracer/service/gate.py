@@ -35,7 +35,7 @@ HEADERS = {
 
 
 def wants_page(request: Request) -> bool:
-    return "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/api/")
+    return "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/api/")
 
 
 class Gate:
@@ -62,8 +62,9 @@ class Gate:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(HEADERS)
-                if received < length or "transfer-encoding" in request.headers:
-                    headers["Connection"] = "close"  # Or the server would read the rest, to discard it.
+                # Uvicorn would read the rest of a body to discard it, and hangs up after a crash anyway.
+                if received < length or "transfer-encoding" in request.headers or message["status"] == 500:
+                    headers["Connection"] = "close"
                 await self._log(request, message["status"])
             await send(message)
 

@@ -1,12 +1,17 @@
 """Suspects on the service's disk. Each has a folder of numbered files, so no name of a user's is a path."""
 
-import errno
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from shutil import rmtree
+from threading import Lock
 
 from fedcip_common.errors import InputError
 from fedcip_common.files import flush_folder
 from fedcip_tracer.suspect import Suspect, load_suspect
+
+INDEX_FILE = "shards.index.json"
 
 
 @dataclass(frozen=True)
@@ -16,43 +21,56 @@ class Upload:
     name: str
     folder: Path
 
+    @classmethod
+    def gather(cls, name: str, folder: Path, parts: Sequence[Path]) -> "Upload":
+        """Move the parts into a new folder."""
+        folder.mkdir(0o700)
+        names = [part.rename(folder / f"{index:04}").name for index, part in enumerate(parts)]
+        if len(names) > 1:
+            (folder / INDEX_FILE).write_text(json.dumps({"weight_map": dict(enumerate(names))}))
+        return cls(name, folder)
+
     @property
-    def parts(self) -> list[Path]:
-        return sorted(self.folder.iterdir())
+    def path(self) -> Path:
+        index = self.folder / INDEX_FILE
+        return index if index.exists() else self.folder / "0000"
 
     @property
     def size(self) -> int:
-        return sum(part.stat().st_size for part in self.parts)
+        return sum(part.stat().st_size for part in self.folder.glob("[0-9]*"))
 
     def load(self) -> Suspect:
-        parts = self.parts
-        return load_suspect(parts[0] if len(parts) == 1 else self.folder, self.name)
+        return load_suspect(self.path, self.name)
 
 
 class Shelf:
     """The files of all cases, by digest. Nothing is ever taken off it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._lock = folder, Lock()
         folder.mkdir(0o700, exist_ok=True)
 
     def keep(self, upload: Upload, sha256: str) -> None:
-        """When this returns, the suspect is on disk. A single file that is here already is replaced."""
-        parts, home = upload.parts, self._folder / sha256
-        for path in (*parts, upload.folder):
+        """When this returns, the suspect is on disk. It takes the place of a damaged copy."""
+        home = self._folder / sha256
+        for path in (*upload.folder.iterdir(), upload.folder):
             flush_folder(path)
-        try:
-            upload.folder.rename(home)
-        except OSError as error:
-            if error.errno != errno.ENOTEMPTY:
-                raise
-            if len(parts) == 1:
-                parts[0].replace(home / parts[0].name)
-                flush_folder(home)
-        flush_folder(self._folder)
+        with self._lock:
+            try:
+                self.load(sha256)
+            except InputError:
+                rmtree(home, ignore_errors=True)
+                upload.folder.rename(home)
+            flush_folder(self._folder)
 
     def load(self, sha256: str) -> Suspect:
-        suspect = Upload(sha256, self._folder / sha256).load()
-        if suspect.sha256 != sha256:
-            raise InputError(f"The stored file {sha256} has changed.")
-        return suspect
+        try:
+            if (suspect := Upload(sha256, self._folder / sha256).load()).sha256 == sha256:
+                return suspect
+            cause = "Its content has changed."
+        except InputError as error:
+            cause = str(error)
+        raise InputError(
+            f"The stored file {sha256} is missing or damaged. {cause} Add it again or withdraw it, with "
+            "`fedcip case`."
+        )

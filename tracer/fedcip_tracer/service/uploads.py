@@ -18,6 +18,7 @@ from starlette.concurrency import run_in_threadpool
 from fedcip_common.errors import InputError
 from fedcip_tracer.service.messages import MAX_NOTE, lines, one_line
 from fedcip_tracer.service.shelf import Upload
+from fedcip_tracer.suspect.files import sniff
 from fedcip_tracer.suspect.limits import MAX_FILES, MIB
 
 FRAMING_BYTES = MIB
@@ -93,7 +94,7 @@ class _Form:
         options, self._disposition = parse_options_header(self._disposition)[1], b""
         field, name = (options.get(key, b"").decode(errors="replace") for key in (b"name", b"filename"))
         self._parts += 1
-        if len(self._suspects) > MAX_FILES or self._parts > MAX_FILES + 3:
+        if self._parts > MAX_FILES + 1:  # And a note.
             raise InputError(f"A request may hold at most {MAX_FILES:,} files.")
         if field == "files" or field.startswith("shards"):
             path = self._folder / f"part-{self._parts}"
@@ -125,12 +126,13 @@ class _Form:
         uploads = []
         for number, files in enumerate(self._suspects.values()):
             # A browser sends an empty part for an input in which nothing was chosen.
-            if parts := sorted((name, path) for name, path in files if name or path.stat().st_size):
-                (folder := self._folder / str(number)).mkdir(0o700)
-                for index, (_, path) in enumerate(parts):
-                    path.rename(folder / f"{index:04}")
+            parts = sorted((name, path) for name, path in files if name or path.stat().st_size)
+            if len(files) > 1:  # The model's own index names its shards as they are no longer named.
+                parts = [(name, path) for name, path in parts if sniff(path) != "index"]
+            if parts:
                 more = f" and {len(parts) - 1:,} more" if len(parts) > 1 else ""
-                uploads.append(Upload((parts[0][0] or "unnamed") + more, folder))
+                name, folder = (parts[0][0] or "unnamed") + more, self._folder / str(number)
+                uploads.append(Upload.gather(name, folder, [path for _, path in parts]))
         if not uploads:
             raise InputError("The request holds no file. Send one in a field named `files`.")
         return Received(uploads, lines(note))

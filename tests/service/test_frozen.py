@@ -1,0 +1,38 @@
+"""A store, a bundle and a disclosure as their first versions wrote them. Never make these files again.
+
+They are of a throwaway federation of four members, whose model fits in one ciphertext.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedcip_tracer.bundle.arbiter import verify
+from tests.service.running import in_thread, ok
+from tests.service.test_cases import forget_measurements
+
+FROZEN = Path(__file__).parents[1] / "frozen" / "service"
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_store_of_the_first_version_still_serves(tmp_path, is_cached):
+    store = shutil.copytree(FROZEN / "store", tmp_path / "store")
+    if not is_cached:
+        forget_measurements(store)
+    with in_thread(FROZEN / "owner", store) as tracer:
+        assert ok(tracer.get("/api/log"))[-1]["request"] == "POST /api/cases"
+        case = tracer.case(1)
+    assert (case["title"], case["report"]["accused"]) == ("Forum leaks", ["client-02"])
+    assert [[event["note"] for event in file["events"]] for file in case["files"]] == [
+        ["a forum"],
+        ["a shared drive", "never left the member"],
+    ]
+
+
+def test_a_bundle_of_the_first_version_still_names_its_leaker():
+    """A later release may score differently, and then says so. It must read everything, and name the same."""
+    commitment = (FROZEN / "commitment").read_text()
+    suspects = FROZEN.glob("store/suspects/*/0000")
+    ruling = verify(FROZEN / "evidence.zip", suspects, FROZEN / "disclosure.safetensors", commitment)
+    assert ruling.report.accused == ("client-02",) and len(ruling.withdrawn) == 1

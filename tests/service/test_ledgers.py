@@ -1,0 +1,76 @@
+import json
+import shutil
+
+import pytest
+
+from fedcip_tracer.service.handovers import handover_files
+from tests.service.running import hand_over, in_thread, ok
+from tests.support.federations import history, received, trace
+
+
+def offer(tracer, folder):
+    return tracer.upload("/api/ledger", *handover_files(folder).values())
+
+
+@pytest.fixture
+def waiting(story, tmp_path):
+    """A tracer with the early hand-over, and a case whose file is newer than that."""
+    mounted = shutil.copytree(story.early, tmp_path / "handover")
+    with in_thread(story.owner, tmp_path / "store", mounted) as tracer:
+        leaker = history(story.folder).cohorts[5].drawn[0]
+        tracer.file, tracer.mounted = received(story.folder, leaker)[-1], mounted
+        tracer.before = tracer.add(tracer.open_case(), (str(tracer.file), tracer.file.read_bytes()))["report"]
+        assert "newer than the ledger" in str(tracer.before["leaks"][0]["notes"])
+        yield tracer
+
+
+def test_a_ledger_that_extends_the_one_held_has_cases_judged_again(waiting, story):
+    assert ok(offer(waiting, story.late))["closed"]
+    after = waiting.case(1)["report"]
+    assert after == json.loads(trace(story.folder, waiting.file).model_dump_json())
+    assert len(after["candidates"]) < len(waiting.before["candidates"])
+    assert ok(waiting.get("/api/cases"))[0]["candidates"] == after["candidates"]
+
+
+def test_a_replaced_hand_over_is_noticed_and_a_half_copied_one_does_no_harm(waiting, story):
+    shutil.copy(story.late / "ledger.head", waiting.mounted)
+    assert "cut short" in ok(waiting.get("/api/ledger"))["problem"] and "cut short" in waiting.get("/").text
+    assert waiting.case(1)["report"] == waiting.before
+
+    shutil.copy(story.late / "ledger.jsonl", waiting.mounted)
+    held = ok(waiting.get("/api/ledger"))
+    assert (held["closed"], held["has_owners_copy"], held["problem"]) == (True, False, None)
+
+    shutil.rmtree(waiting.mounted)
+    assert ok(waiting.get("/api/ledger"))["closed"]
+    hand_over(story.folder, waiting.mounted)
+    assert ok(waiting.get("/api/ledger"))["has_owners_copy"]
+    assert waiting.case(1)["report"]["verdict"] == "sole-suspect"
+    assert len(list(waiting.store.glob("handovers/*"))) == 1
+
+
+def test_forked_foreign_and_damaged_hand_overs_are_refused(waiting, story, federation, tmp_path):
+    damaged = hand_over(story.folder, tmp_path / "damaged")
+    newest = max(damaged.glob("checkpoints/*"))
+    newest.write_bytes(newest.read_bytes()[:-1])
+    for folder, status, cause in [
+        (story.fork, 409, "two histories"),
+        (federation / "server", 400, "another federation's"),
+        (damaged, 400, "Cannot use the checkpoint checkpoints/"),
+    ]:
+        response = offer(waiting, folder)
+        assert response.status_code == status and cause in response.json()["detail"]
+    assert waiting.case(1)["report"] == waiting.before
+
+
+def test_the_ledger_never_goes_back_nor_loses_its_checkpoints(story, tmp_path):
+    with in_thread(story.owner, tmp_path, story.early) as tracer:
+        held = ok(offer(tracer, story.late))
+        assert "older" in offer(tracer, story.early).json()["detail"]
+        assert ok(tracer.upload("/api/ledger", story.late / "ledger.jsonl")) == held
+    with in_thread(story.owner, tmp_path, story.early) as tracer:
+        assert ok(tracer.get("/api/ledger")) == held
+
+
+def test_the_servers_secrets_are_not_copied(shared):
+    assert not list(shared.store.rglob("kit.json")) and list(shared.store.rglob("ledger.jsonl"))

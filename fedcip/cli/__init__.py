@@ -6,7 +6,7 @@ import traceback
 import click
 import typer
 
-from fedcip.cli import attack, federation, text, trace
+from fedcip.cli import attack, case, deployment, federation, owner, text, trace, tracer
 from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED
 from fedcip_common.errors import InputError
 from fedcip_textwm.errors import TextInputError
@@ -19,8 +19,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(federation.app)
+app.add_typer(deployment.app)
+app.add_typer(owner.app)
 app.add_typer(trace.app)
 app.add_typer(attack.app)
+app.add_typer(tracer.app, name="tracer")
+app.add_typer(case.app, name="case")
 app.add_typer(text.app, name="text")
 
 

@@ -5,6 +5,7 @@ It holds no secret. It can be taken while the server runs, and only ever makes t
 
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from fedcip_common.kits import SECRETS_FILE, TERMS_FILE, parse_terms
 from fedcip_common.ledger import HEAD_FILE, LEDGER_FILE, Ledger, read_ledger
 from fedcip_common.orders import orders_stamp
 from fedcip_common.progress import METRICS_FILE, STATUS_FILE
+
+RETRY_SECONDS = 10
 
 
 def ledger_in(folder: Path, terms_from: Path | None = None) -> Ledger:
@@ -98,10 +101,12 @@ class Mirror:
         self._kit, self._out, self._say = kit, out, say
         self._handed: object = None
         self._fetched: object = None
-        self._problem = ""
+        self._problem, self._not_before = "", 0.0
 
     def update(self) -> None:
-        """A failure here must not stop the run. It is tried again at the next change."""
+        """A failure here must not stop the run. It is tried again after a pause."""
+        if time.monotonic() < self._not_before:
+            return
         try:
             if self._fetched != (stamp := orders_stamp(self._out)):
                 for order in (self._out / "orders").glob("*.json"):
@@ -109,9 +114,10 @@ class Mirror:
                 self._fetched = stamp
             files = (self._kit / name for name in (HEAD_FILE, METRICS_FILE, STATUS_FILE))
             if self._handed != (times := [path.stat().st_mtime_ns for path in files if path.exists()]):
-                self._handed = times
                 hand_over(self._kit, self._out)
+                self._handed, self._problem = times, ""
         except (InputError, OSError) as error:
+            self._not_before = time.monotonic() + RETRY_SECONDS
             if self._problem != (problem := f"The hand-over in {self._out} is not current: {error}"):
                 self._problem = problem
                 self._say(problem)

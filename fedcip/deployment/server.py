@@ -113,7 +113,7 @@ class _Server:
             parts["The SuperLink"] = link.process
             stamp = orders_stamp(self._folder)
             link.admit(self._node_keys())
-            app = link.start_run()
+            app = link.start_server_app()
             while app.poll() is None:
                 if ended := [name for name, process in parts.items() if process.poll() is not None]:
                     return f"{ended[0]} ended."

@@ -57,8 +57,8 @@ class SuperLink:
             request = RegisterNodeRequest(public_key=public_key_to_bytes(node_public_key(keys[name])))
             self._nodes[name] = client.RegisterNode(request).node_id
 
-    def start_run(self) -> subprocess.Popen[bytes]:
-        """Returns the ServerApp's keeper."""
+    def claim_run(self) -> str:
+        """Submit the pinned app, and return the token with which its ServerApp logs in."""
         run = self._control.start_run((self._kit / APP_FILE).read_bytes())
         login = SuperExecAuthHttpInterceptor(
             master_secret=self._secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
@@ -67,11 +67,14 @@ class SuperLink:
             claim = runtime.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP]))
         if claim.task.run_id != run:
             raise RuntimeError("Someone else has submitted a run to the SuperLink.")
+        return claim.token
+
+    def start_server_app(self) -> subprocess.Popen[bytes]:
         return self._start(
             "flwr-serverapp",
             f"--runtime-api-address={self._address}",
             f"--root-certificates={self._kit / CA_FILE}",
-            f"--token-file={self._write('token', claim.token.encode())}",
+            f"--token-file={self._write('token', self.claim_run().encode())}",
         )
 
     def _write(self, name: str, content: bytes) -> Path:

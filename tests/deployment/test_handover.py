@@ -1,0 +1,111 @@
+import json
+import shutil
+import threading
+
+import pytest
+import safetensors.torch
+
+from fedcip.deployment.handover import Mirror, hand_over, ledger_in
+from fedcip_client.models import build_model
+from fedcip_common.errors import LedgerError
+from tests.support import federations
+from tests.support.grid import Crash
+from tests.support.tampering import when
+
+
+def run_until_round(folder, number):
+    def crash(request, respond):
+        raise Crash
+
+    with pytest.raises(Crash):
+        federations.run(folder, when(None, number, crash))
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_owner_on_another_host_traces_and_exports_from_a_hand_over(federation, tmp_path, fedcip):
+    owner = shutil.copytree(federation / "owner", tmp_path / "host" / "owner")
+    assert "closed" in fedcip("handover", federation / "server", "--out", tmp_path / "sent")
+    secrets = json.loads((federation / "server" / "kit.json").read_text())
+    everything = b"".join(contents(tmp_path / "sent").values())
+    assert b"PRIVATE KEY" not in everything
+    assert not any(secrets[key].encode() in everything for key in ("signing_key", "fingerprint_key"))
+
+    fedcip("handover", tmp_path / "sent", "--out", owner / "handover")
+    assert federations.trace(owner, federations.final_copy(federation, "client-04")).accused == ("client-04",)
+    assert "8 of 8 done" in fedcip("status", owner)
+
+    fedcip("export", "--federation", owner, "--out", copy := tmp_path / "copy.safetensors")
+    build_model("mlp", (1, 8, 8), 10).load_state_dict(safetensors.torch.load_file(copy))
+    report = federations.trace(owner, copy)
+    assert (report.verdict, report.accused) == ("narrowed", ())
+    assert "not be overwritten" in fedcip("export", "--federation", owner, "--out", copy, expect=2)
+    assert "is a kit" in fedcip("handover", tmp_path / "sent", "--out", owner, expect=2)
+
+
+def test_a_hand_over_is_whole_whenever_it_is_taken(tmp_path):
+    folder, out, lengths = federations.make(tmp_path, federation={"rounds": 20}), tmp_path / "out", set()
+    server = threading.Thread(target=federations.run, args=(folder,))
+    server.start()
+    while server.is_alive():
+        history = hand_over(folder / "server", out).history
+        assert ledger_in(out).history.head == history.head
+        assert max(path.stem for path in out.glob("checkpoints/*")) == f"{history.head.number:06}"
+        lengths.add(len(history.rounds))
+    assert len(lengths) > 3
+    assert hand_over(folder / "server", out).history.closing
+    assert len(list(out.glob("checkpoints/*"))) == 2
+
+
+def test_a_ledger_is_replaced_only_by_one_that_extends_it(tmp_path, federation):
+    folder, out = federations.make(tmp_path / "made"), tmp_path / "out"
+    run_until_round(folder, 2)
+    restored = shutil.copytree(folder, tmp_path / "restored")
+    federations.run(folder)
+    hand_over(folder / "server", out)
+    before = contents(out)
+    with pytest.raises(LedgerError, match="is shorter than"):
+        hand_over(restored / "server", out)
+    federations.run(restored)
+    with pytest.raises(LedgerError, match="diverges from"):
+        hand_over(restored / "server", out)
+    with pytest.raises(LedgerError, match="another federation's"):
+        hand_over(federation / "server", out)
+    assert contents(out) == before
+
+
+def test_a_mirror_carries_the_ledger_one_way_and_orders_the_other(tmp_path, fedcip):
+    folder, complaints = federations.make(tmp_path / "made"), []
+    owner = shutil.move(folder / "owner", tmp_path / "owner")
+    mirror = Mirror(folder / "server", owner / "handover", complaints.append)
+    mirror.update()
+    fedcip("revoke", "client-05", "--federation", owner)
+    mirror.update()
+    federations.run(folder)
+    mirror.update()
+    assert ledger_in(owner / "handover").history.revoked == {"client-05"} and not complaints
+
+
+def test_a_mirror_that_failed_catches_up(tmp_path, federation, monkeypatch):
+    monkeypatch.setattr("fedcip.deployment.handover.RETRY_SECONDS", 0)
+    out, complaints = tmp_path / "out", []
+    out.write_text("in the way")
+    mirror = Mirror(federation / "server", out, complaints.append)
+    mirror.update()
+    mirror.update()
+    assert len(complaints) == 1 and "not current" in complaints[0]
+    out.unlink()
+    mirror.update()
+    assert ledger_in(out).history.closing
+
+
+def test_status_does_not_take_a_dead_server_for_a_running_one(tmp_path, fedcip):
+    folder = federations.make(tmp_path)
+    assert "not-running" in fedcip("status", folder)
+    run_until_round(folder, 3)
+    found = json.loads(fedcip("status", folder, "--json"))
+    assert (found["state"], found["online"], found["round"], found["cycle"]) == ("not-running", [], 2, 2)
+    assert 0 < found["accuracy"] < 1 and len(found["cohort"]) == 3
+    assert "no ledger.jsonl" in fedcip("status", folder / "clients" / "client-00", expect=2)

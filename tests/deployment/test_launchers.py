@@ -1,0 +1,78 @@
+import shutil
+import socket
+import tomllib
+
+import pytest
+
+from fedcip.control import LOOPBACK, free_port
+from fedcip.deployment.credentials import read_contact
+from fedcip.deployment.node import changed_settings
+from fedcip_common.config import LocalSettings
+from fedcip_common.errors import InputError
+from fedcip_common.settings import load_settings
+from tests.support import federations
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # The commands would take over SIGTERM.
+    return federations.make(tmp_path / "made", federation={"clients": 3, "fraction": 1.0, "join-timeout": 1})
+
+
+def test_a_moved_server_waits_only_so_long_and_names_who_is_missing(folder, tmp_path, fedcip):
+    kit = shutil.move(folder / "server", tmp_path / 'a $b "c" {env.d}')
+    shutil.rmtree(folder)
+    error = fedcip("server", "start", kit, "--listen", f"{LOOPBACK}:{free_port()}", expect=2)
+    assert "Missing: client-00 (absent), client-01 (absent), client-02 (absent)" in error
+    assert "stopped. A round needs 3" in fedcip("status", kit)
+    assert not (kit / "link").exists()
+
+
+def test_a_server_that_no_restart_would_help_says_why(folder, fedcip, monkeypatch):
+    def refusal(*options, kit=folder / "server"):
+        return fedcip("server", "start", kit, *options, expect=2)
+
+    with socket.create_server((LOOPBACK, 0)) as taken:
+        assert "Cannot listen" in refusal("--listen", f"{LOOPBACK}:{taken.getsockname()[1]}")
+    assert "is no address" in refusal("--listen", "{env.HOME}:1")
+    assert "no server kit" in refusal(kit=folder / "owner")
+    monkeypatch.setenv("PATH", "")
+    assert "needs Caddy" in refusal()
+    shutil.copy(folder / "clients" / "client-00" / "kit.json", folder / "server" / "stray.json")
+    assert "holds a CKKS secret key" in refusal()
+
+
+def test_a_server_whose_run_is_complete_starts_nothing(folder, fedcip, monkeypatch):
+    federations.run(folder)
+    monkeypatch.setenv("PATH", "")
+    assert "complete already" in fedcip("server", "start", folder / "server")
+
+
+def test_a_client_checks_its_data_before_it_connects_or_keeps_the_setting(folder, fedcip):
+    kit = folder / "clients" / "client-00"
+    before = (kit / "client.toml").read_text()
+    assert "nothing at" in fedcip("client", "start", kit, "--data", folder / "missing.npz", expect=2)
+    assert "should be auto, cpu" in fedcip("client", "start", kit, "--device", "tpu", expect=2)
+    assert "is no address" in fedcip("client", "start", kit, "--server", "https://x/", expect=2)
+    assert (kit / "client.toml").read_text() == before and "share" in tomllib.loads(before)
+
+
+def test_only_the_data_that_the_owner_dealt_out_is_cut_down_to_a_share(folder):
+    kit = folder / "clients" / "client-01"
+    issued, contact = load_settings(LocalSettings, kit / "client.toml"), read_contact(kit)
+    assert changed_settings(issued, {}, contact) == issued
+    assert changed_settings(issued, {"data-dir": "/moved", "device": "cpu"}, contact).share.index == 1
+    assert changed_settings(issued, {"dataset": "digits"}, contact).share is None
+    assert changed_settings(issued.model_copy(update={"dataset": "own.npz"}), {}, contact).share is None
+
+
+@pytest.mark.parametrize("address", ["fl.example.org:443", "10.0.0.1:9092", "[::1]:9092"])
+def test_the_servers_address_reaches_each_kit(tmp_path, address):
+    folder = federations.make(tmp_path, deployment={"server": address})
+    assert read_contact(folder / "clients" / "client-02").server == address
+
+
+@pytest.mark.parametrize("address", ["fl.example.org", ":9092", "a b:1", "a:0", "a:65536", "é:1"])
+def test_a_bad_address_is_refused(address):
+    with pytest.raises(InputError, match=r"deployment\.server: .* is no address"):
+        federations.config(deployment={"server": address})

@@ -1,0 +1,151 @@
+"""The server's grid and a node's session, each on its side of a real SuperLink."""
+
+import os
+import sqlite3
+import time
+from contextlib import closing
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from flwr.app import Message
+from flwr.common.serde import run_from_proto
+from flwr.proto.runtime_pb2 import PullTaskInputRequest
+from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.grid import HttpGrid
+
+from fedcip.control import LOOPBACK, free_port
+from fedcip.deployment.credentials import CA_FILE, read_contact
+from fedcip.deployment.fleet import Fleet
+from fedcip.deployment.superlink import running_superlink
+from fedcip_common import wire
+from fedcip_common.ciphertext import Ciphertext
+from fedcip_common.errors import InputError
+from fedcip_common.files import locked
+from fedcip_server.link import LinkGrid
+from tests.support import federations
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = federations.make(tmp_path_factory.mktemp("link"))
+    server, port = folder / "server", free_port()
+    keys = {name: member.node_key for name, member in federations.history(folder).members.items()}
+    del keys["client-05"]
+    with (
+        locked(server, "") as lock,
+        running_superlink(server, LOOPBACK, port, lock) as link,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        link.admit(keys)
+        address = f"{LOOPBACK}:{port}"
+        plain = HttpGrid(address, False, (server / CA_FILE).read_bytes(), token=link.claim_run())
+        plain.set_run(run_from_proto(plain._runtime_client.PullTaskInput(PullTaskInputRequest()).run))
+        heart = HeartbeatSender(make_task_heartbeat_fn_http(plain._runtime_client))
+        heart.start()
+        patch.setattr(TaskIdentity, "_run_id", plain.run.run_id)
+        patch.setattr("fedcip_server.link.NODES_FRESH_SECONDS", 0)
+
+        def fleet(name="client-00", **changes):
+            return Fleet(read_contact(folder / "clients" / name).model_copy(update=changes), address)
+
+        yield SimpleNamespace(grid=LinkGrid(plain), fleet=fleet, link=link, keys=keys, server=server)
+        heart.stop()
+
+
+def connect(site, *arguments, **changes):
+    return site.fleet(*arguments, **changes).session(lambda: None)
+
+
+def send(site, session, ttl=600):
+    content = wire.pack(os.urandom(8), Ciphertext.of([os.urandom(1000)]))
+    (identifier,) = site.grid.push_messages([Message(content, session.node.node_id, "train", ttl=ttl)])
+    return identifier
+
+
+def reply_to(site, identifier):
+    deadline = time.monotonic() + 60
+    while not (replies := site.grid.pull_messages([identifier])):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return replies[0]
+
+
+def objects_on_disk(site):
+    with closing(sqlite3.connect(site.server / "link" / "state.db")) as database:
+        return database.execute("select count(*) from objects").fetchone()[0]
+
+
+def test_a_reply_arrives_and_leaves_nothing_on_the_disk(site):
+    with connect(site) as session:
+        identifier = send(site, session)
+        assert objects_on_disk(site) > 0
+        session.send(Message(wire.pack(b"answer"), reply_to=session.receive()))
+        assert wire.header_of(reply_to(site, identifier).content) == b"answer"
+    assert objects_on_disk(site) == 0
+
+
+def test_a_half_finished_upload_holds_nothing_up_and_is_cleared_away(site):
+    with connect(site) as session:
+        identifier = send(site, session)
+        push, pushed = session._client.PushObject, []
+
+        def die_after_one(request):
+            if pushed:
+                raise KeyboardInterrupt
+            pushed.append(request)
+            return push(request)
+
+        session._client.PushObject = die_after_one
+        with pytest.raises(KeyboardInterrupt):
+            session.send(Message(wire.pack(b"half"), reply_to=session.receive()))
+        assert site.grid.pull_messages([identifier]) == []
+    assert reply_to(site, identifier).has_error()
+    site.grid.push_messages([])
+    assert objects_on_disk(site) == 0
+
+
+def test_a_node_that_lost_a_message_and_came_straight_back_is_not_waited_for(site):
+    with connect(site) as session:
+        assert session.node.node_id in site.grid.get_node_ids()
+        identifier = send(site, session)
+        session.receive()
+    with connect(site) as session:
+        assert reply_to(site, identifier).has_error()
+        assert [session.node.node_id in site.grid.get_node_ids() for _ in range(2)] == [False, True]
+
+
+def test_a_reply_larger_than_its_request_is_not_read(site):
+    with connect(site) as session:
+        identifier = send(site, session)
+        request = session.receive()
+        content = wire.pack(b"answer", Ciphertext.of([os.urandom(1000)]))
+        content["more"] = wire.pack(b"", Ciphertext.of([os.urandom(1000)]))["ciphertext"]
+        session.send(Message(content, reply_to=request))
+        assert reply_to(site, identifier).has_error()
+
+
+def test_a_node_takes_no_message_from_a_run_of_another_bundle(site):
+    with connect(site, "client-01", app="0" * 64) as session:
+        send(site, session)
+        with pytest.raises(InputError, match="the owner pinned"):
+            session.receive()
+
+
+def test_only_registered_nodes_get_in_and_only_until_they_are_revoked(site):
+    with pytest.raises(httpx.HTTPStatusError, match="412"), connect(site, "client-05"):
+        pass
+    with connect(site, "client-04") as session:
+        send(site, session)
+        site.link.admit({name: key for name, key in site.keys.items() if name != "client-04"})
+        with pytest.raises(httpx.HTTPStatusError, match="401"):
+            session.receive()
+
+
+def test_a_node_trusts_no_other_federations_server(site, federation):
+    with (
+        pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"),
+        connect(site, ca=read_contact(federation / "owner").ca),
+    ):
+        pass

@@ -25,12 +25,15 @@ def init(config: ConfigFile, out: Out) -> None:
     """Make the kits of the owner, the server and each client."""
     from fedcip.provisioning import provision
     from fedcip_common.config import load_config
+    from fedcip_tracer.evidence import open_owner_kit
 
     settings = load_config(config)
     provision(settings, out)
     typer.echo(
         f"The kits of the owner, the server and {len(settings.federation.clients):,} clients are in {out}."
     )
+    own = open_owner_kit(out).secrets
+    typer.echo(f"Send every member this commitment before training: {own.audit.commitment(own.terms).hex()}")
     typer.echo(
         f"To simulate the federation: {shlex.join(['fedcip', 'simulate', str(config), '--out', str(out)])}"
     )

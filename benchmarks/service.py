@@ -61,7 +61,7 @@ def watched(label, tracer):
             done.set()
         watcher.result()
     print(
-        f"{label:<44} {seconds:6.2f} s {cpu:6.2f} CPU s {max(sizes) / 2**20:5.0f} MiB   "
+        f"{label:<50} {seconds:6.2f} s {cpu:6.2f} CPU s {max(sizes) / 2**20:5.0f} MiB   "
         f"/health: median {statistics.median(waits):3.0f} ms, worst {max(waits):4.0f} ms",
         flush=True,
     )
@@ -151,7 +151,7 @@ def main():
         start = time.perf_counter()
         with as_command(federation, folder / "store") as tracer:
             ok(tracer.get("/health"))
-            print(f"{'starting':<44} {time.perf_counter() - start:6.2f} s")
+            print(f"{'starting':<50} {time.perf_counter() - start:6.2f} s")
             measure(tracer, federation, folder, options.gigabytes)
     report, start = crowded_report(is_named=True), time.perf_counter()
     size = len(render_report(report))

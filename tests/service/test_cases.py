@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import os
 import shutil
@@ -106,6 +107,16 @@ def test_a_file_and_its_folders_are_flushed_before_the_record_names_it(tracer, f
     tracer.add(tracer.open_case(), file := final_copy(federation, "client-00"))
     kept = tracer.store / "suspects" / sha256(file) / "0000"
     assert {path.stat().st_ino for path in (kept, kept.parent, kept.parent.parent)} <= at_record
+
+
+def test_an_upload_that_the_disk_cannot_take_is_not_acknowledged(tracer, federation, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    case = tracer.open_case()
+    monkeypatch.setattr(os, "fsync", full)
+    assert tracer.upload(f"/api/cases/{case}/files", final_copy(federation, "client-00")).status_code == 507
+    assert tracer.case(case)["files"] == [] and not list(tracer.desk.incoming.iterdir())
 
 
 def test_every_acknowledged_upload_survives_kill_9(federation, tmp_path):

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
 from fedcip.cli import run
+from fedcip_tracer.evidence import open_evidence
 from tests.service.running import TOKEN, as_command, hand_over, in_thread
 from tests.support.federations import final_copy
 
@@ -65,6 +66,14 @@ def test_a_case_from_opening_to_the_arbiter(fedcip, federation, tmp_path, monkey
     check = ["tracer", "verify", bundle, leak, "--disclosure", disclosure, "--commitment"]
     assert fedcip(*check, case["report"]["ledger"]["commitment"]).startswith("The bundle is confirmed.")
     assert "another commitment" in fedcip(*check, "00", status=2)
+
+
+def test_init_prints_the_commitment_that_an_arbiter_will_need(fedcip, tmp_path):
+    (tmp_path / "run.toml").write_text(
+        '[task]\nmodel = "tests.support.models:tiny"\n[federation]\nclients = 6'
+    )
+    printed = fedcip("init", tmp_path / "run.toml", "--out", tmp_path / "run")
+    assert open_evidence(tmp_path / "run").ledger.opening.commitment.hex() in printed
 
 
 def test_a_newer_ledger_is_sent_without_the_servers_secrets(fedcip, story, tmp_path):

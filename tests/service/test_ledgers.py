@@ -1,8 +1,10 @@
 import json
 import shutil
+from threading import Event
 
 import pytest
 
+from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.service.handovers import handover_files
 from tests.service.running import hand_over, in_thread, ok
 from tests.support.federations import history, received, trace
@@ -30,6 +32,16 @@ def test_a_ledger_that_extends_the_one_held_has_cases_judged_again(waiting, stor
     assert after == json.loads(trace(story.folder, waiting.file).model_dump_json())
     assert len(after["candidates"]) < len(waiting.before["candidates"])
     assert ok(waiting.get("/api/cases"))[0]["candidates"] == after["candidates"]
+
+
+def test_no_stale_verdict_is_shown_while_a_case_is_judged_again(waiting, story, monkeypatch):
+    examine, release = Examiner.examine, Event()
+    monkeypatch.setattr(Examiner, "examine", lambda *given: release.wait(60) and examine(*given))
+    ok(offer(waiting, story.late))
+    assert "0 of 1 file examined" in waiting.get("/cases/1").text
+    assert ok(waiting.get("/api/cases"))[0]["verdict"] is None
+    release.set()
+    assert waiting.case(1)["report"]["summary"].split(": ")[-1] in waiting.get("/cases/1").text
 
 
 def test_a_replaced_hand_over_is_noticed_and_a_half_copied_one_does_no_harm(waiting, story):

@@ -37,6 +37,7 @@ def create_app(desk: Desk, token: str, upload_limit: int) -> ASGIApp:
     app.state.desk, app.state.access, app.state.upload_limit = desk, access, upload_limit
     app.state.slow_threads = CapacityLimiter(SLOW_THREADS)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         """Needs no token, and says nothing of the federation."""

@@ -97,7 +97,7 @@ def runs(arguments, seed):
         return timed(lambda: text.train(texts, labels, seed=seed, **options))
 
     settings = [("asc", 80)] if arguments.base else [("asc", 80), ("des", 80)]
-    settings += [("asc", words) for words in (5, 20, 50, 130)] if arguments.sweep else []
+    settings += [("asc", words) for words in (5, 50, 130)] if arguments.sweep else []
     plain, plain_cost = train(*documents)
     for order, words in settings:
         key = f"benchmark key number {seed}".encode()

@@ -123,9 +123,17 @@ class _Node:
     def _answer(self, session: Session, message: Message) -> None:
         started, metadata = time.monotonic(), message.metadata
         self._say(f"{DOING[metadata.message_type]}.")
-        reply = self._worker.respond(
-            message, lambda: not session.ended.is_set() and time.monotonic() < started + metadata.ttl
-        )
+
+        def is_in_time() -> bool:
+            return time.monotonic() < started + metadata.ttl
+
+        try:
+            reply = self._worker.respond(message, lambda: is_in_time() and not session.ended.is_set())
+        except WorkerEndedError:
+            if is_in_time():
+                raise
+            self._say(f"Gave up: the server waits for {metadata.ttl:g} s at most.")
+            return
         worked = time.monotonic()
         session.send(reply)
         self._say(f"Replied: {worked - started:.1f} s of work, {time.monotonic() - worked:.1f} s to send.")
@@ -136,7 +144,7 @@ class _Node:
         if not isinstance(error, httpx.HTTPStatusError):
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 return f"{server} has no valid certificate of this federation.", True
-            return f"{server} cannot be reached: {str(error) or type(error).__name__}.", False
+            return f"{server} cannot be reached ({str(error).rstrip('.') or 'no answer'}).", False
         if error.response.is_server_error:
             return f"{server} is not ready.", False
         if not error.request.url.path.endswith("/activate-node"):

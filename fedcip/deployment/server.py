@@ -88,7 +88,7 @@ class _Server:
             try:
                 cause = self._run_once()
             except (OSError, RuntimeError, httpx.HTTPError) as error:
-                cause = str(error)
+                cause = f"{str(error).rstrip('.')}."
             self._tend()
             status = read_status(self._folder)
             if status and status.state in ("finished", "stopped") and cause is None:

@@ -10,6 +10,7 @@ import signal
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,17 +53,25 @@ class Worker:
         theirs.close()
 
     def _call(self, job: Callable[[Path, Any], T], argument: object, is_wanted: Callable[[], bool]) -> T:
+        done, unwanted = threading.Event(), threading.Event()
+
+        def end_when_unwanted(process: BaseProcess) -> None:
+            while not done.wait(0.5):
+                if not is_wanted():
+                    unwanted.set()
+                    process.kill()
+
+        threading.Thread(target=end_when_unwanted, args=(self._process,), daemon=True).start()
         try:
             self._pipe.send((job, argument))
-            while not self._pipe.poll(0.5):
-                if not is_wanted():
-                    raise WorkerEndedError("The server no longer waits for this round.")
             result: T | InputError = self._pipe.recv()
-        except (WorkerEndedError, EOFError, OSError) as error:
+        except (EOFError, OSError):
             self.close()
-            crash = f"The training process died with status {self._process.exitcode}."
+            cause = f"The training process died with status {self._process.exitcode}."
             self._start()
-            raise error if isinstance(error, WorkerEndedError) else WorkerEndedError(crash) from None
+            raise WorkerEndedError("The server ended the session." if unwanted.is_set() else cause) from None
+        finally:
+            done.set()
         if isinstance(result, InputError):
             raise result
         return result

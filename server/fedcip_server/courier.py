@@ -69,14 +69,14 @@ class Courier:
         while True:
             while len(deadlines) != self._pace.in_flight and (message := next(unsent, None)):
                 if identifier := self.send(grid, message):
-                    deadlines[identifier] = time.monotonic() + message.metadata.ttl
+                    deadlines[identifier] = message.metadata.created_at + message.metadata.ttl
                 del message
             if not deadlines:
                 return
             waiting = len(deadlines)
             for identifier, deadline in list(deadlines.items()):
-                late = time.monotonic() > deadline
                 replies = list(grid.pull_messages([identifier]))
+                late = time.time() >= deadline  # By the SuperLink's clock, whose error is then a timeout.
                 if replies or late:
                     del deadlines[identifier]
                 if replies and not (late and replies[0].has_error()):

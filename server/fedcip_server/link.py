@@ -78,7 +78,10 @@ class LinkGrid(HttpGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         online = self._online()  # First, so that a reply which was sent before its node left is not missed.
         self._look_for_replies()
-        return [reply for each in message_ids if (reply := self._reply_to(each, online))]
+        replies = [reply for each in message_ids if (reply := self._reply_to(each, online))]
+        if any(reply.has_error() for reply in replies):
+            self._nodes_seen = -inf  # Or the next round would be sent to a node that is gone.
+        return replies
 
     def dismiss(self) -> None:
         """Tell the nodes that the run is over, and give them time to leave."""

@@ -114,7 +114,8 @@ class Stage(contextlib.ExitStack):
         (found,) = (
             process
             for process in self.processes[name].children(recursive=True)
-            if word in (line := " ".join(process.cmdline())) and "keeper.py" not in line
+            if word in (line := " ".join(process.as_dict(["cmdline"])["cmdline"] or []))
+            and "keeper.py" not in line
         )
         return found
 

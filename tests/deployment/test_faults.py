@@ -89,14 +89,13 @@ def repeated_rounds(stage):
 def hold_round(stage):
     """Suspend the victim's trainer, and return it and the round that now waits for it."""
     trainer = stage.part(VICTIM, "spawn_main")
-    trainer.suspend()
 
-    def is_held():
-        done = len(history(stage).rounds)
-        time.sleep(3)
-        return stage.log(VICTIM).endswith(" Training.\n") and len(history(stage).rounds) == done
+    def suspend_while_idle():
+        trainer.suspend()
+        return stage.log(VICTIM).endswith(" to send.\n") or trainer.resume()
 
-    stage.wait_for("the victim to be sent a model", is_held)
+    stage.wait_for("the victim to be idle", suspend_while_idle)
+    stage.wait_for("the victim to be sent a model", lambda: stage.log(VICTIM).endswith(" Training.\n"))
     return trainer, len(history(stage).rounds) + 1
 
 

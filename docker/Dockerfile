@@ -7,7 +7,7 @@ FROM ${BASE} AS base
 RUN groupadd --gid 10001 fedcip \
     && useradd --uid 10001 --gid fedcip --no-create-home --home-dir /tmp fedcip \
     && install --directory --owner fedcip --group fedcip --mode 700 /kit /handover /federation
-ENV PATH=/opt/fedcip/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1
+ENV PATH=/opt/fedcip/bin:$PATH HOME=/tmp USER=fedcip PYTHONUNBUFFERED=1
 
 # Each role's dependencies are a group in pyproject.toml. They come before the code, so their layers stay.
 FROM base AS tools

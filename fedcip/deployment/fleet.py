@@ -137,6 +137,7 @@ class Fleet:
             verify=ssl.create_default_context(cadata=contact.ca),
             timeout=contact.offline_after,
         )
+        self._client._client.follow_redirects = False  # Or the server could aim the node at any host.
         self._unclosed: int | None = None
 
     @contextlib.contextmanager

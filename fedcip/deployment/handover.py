@@ -3,13 +3,14 @@
 It holds no secret. It can be taken while the server runs, and only ever makes the owner's ledger longer.
 """
 
+import contextlib
 import os
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcip.deployment.membership import copy_order
+from fedcip.deployment.membership import accept_order
 from fedcip_common import keys
 from fedcip_common.checkpoints import KEPT, checkpoint_path, load_checkpoint, save_checkpoint
 from fedcip_common.errors import InputError, LedgerError
@@ -110,7 +111,8 @@ class Mirror:
         try:
             if self._fetched != (stamp := orders_stamp(self._out)):
                 for order in (self._out / "orders").glob("*.json"):
-                    copy_order(order, self._kit)
+                    with contextlib.suppress(InputError):  # It is not the owner's, or not all there yet.
+                        accept_order(self._kit, order)
                 self._fetched = stamp
             files = (self._kit / name for name in (HEAD_FILE, METRICS_FILE, STATUS_FILE))
             if self._handed != (times := [path.stat().st_mtime_ns for path in files if path.exists()]):

@@ -69,10 +69,10 @@ def accept_order(server_kit: Path, order: Path) -> None:
         signed.unseal(kit.terms.owner_key, "order", order.read_bytes())
     except ValueError as error:
         raise InputError(f"{order} is no order of this federation's owner: {error}.") from None
-    copy_order(order, server_kit)
+    _copy_order(order, server_kit)
 
 
-def copy_order(order: Path, folder: Path) -> Path:
+def _copy_order(order: Path, folder: Path) -> Path:
     target = folder / "orders" / order.with_suffix(".json").name
     target.parent.mkdir(exist_ok=True)
     content = order.read_bytes()
@@ -112,4 +112,4 @@ def _check_newcomer(owner: OwnerKit, history: History, name: str, region: int) -
 
 def _give(owner: OwnerKit, handover: Path | None, order: Order) -> Path:
     path = write_order(owner.folder, owner.secrets.signing_key, order)
-    return copy_order(path, handover) if handover else path
+    return _copy_order(path, handover) if handover else path

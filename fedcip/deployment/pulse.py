@@ -1,11 +1,9 @@
-"""A file that is touched while a kit's server or node is at work, for the status and for health checks."""
+"""A file that is touched while a kit's server or node is at work. Health checks read its age."""
 
 import contextlib
-import time
 from pathlib import Path
 
 PULSE_FILE = "pulse"
-FRESH_SECONDS = 60
 
 
 def beat(kit: Path) -> None:
@@ -15,10 +13,3 @@ def beat(kit: Path) -> None:
 
 def stop(kit: Path) -> None:
     (kit / PULSE_FILE).unlink(missing_ok=True)
-
-
-def is_beating(kit: Path) -> bool:
-    try:
-        return time.time() - (kit / PULSE_FILE).stat().st_mtime < FRESH_SECONDS
-    except FileNotFoundError:
-        return False

@@ -4,8 +4,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from fedcip.deployment import pulse
 from fedcip.deployment.handover import ledger_in
+from fedcip.deployment.proxy import PROXY_FILE
+from fedcip_common.errors import InputError
+from fedcip_common.files import locked
 from fedcip_common.kits import SECRETS_FILE, TERMS_FILE, parse_terms
 from fedcip_common.ledger import LEDGER_FILE
 from fedcip_common.orders import read_orders
@@ -56,7 +58,7 @@ def standing(folder: Path) -> Standing:
     terms = parse_terms((folder / TERMS_FILE).read_bytes())
     schedule, is_kit = terms.federation.schedule, (folder / SECRETS_FILE).exists()
     state: State = status.state if status else "not-running"
-    if is_kit and state in ("waiting", "running") and not pulse.is_beating(folder):
+    if is_kit and state in ("waiting", "running") and not _is_in_use(folder):
         state = "not-running"
     online = status.online if status and state in ("waiting", "running") else ()
     done = len(history.rounds)
@@ -80,3 +82,12 @@ def standing(folder: Path) -> Standing:
         ),
         pending_orders=sum(is_due(order, history) for order in read_orders(folder, terms.owner_key)),
     )
+
+
+def _is_in_use(kit: Path) -> bool:
+    """By the ServerApp, or by a launcher that is starting one."""
+    try:
+        with locked(kit, "", patience=0), locked(kit / PROXY_FILE.parent, "", patience=0):
+            return False
+    except InputError:
+        return True

@@ -32,23 +32,22 @@ def provision_volumes(settings: str, federation: Path, volumes: Path, user: int)
             "restore the owner's volume, or start afresh under another project name."
         )
     with provisioned(config, federation):
-        if server.exists():
+        moved = federation / ".moved"
+        if server.exists():  # It moves last, so the work is not done while it is here.
             hand_over(server, federation / "handover")
             shutil.copytree(server / PROXY_FILE.parent, volumes / "proxy", dirs_exist_ok=True)
-        moved = federation / ".moved"
+            for volume in (federation, volumes / "proxy"):
+                _give(volume, user)
         for kit, volume in moves.items():
             shutil.rmtree(moved, ignore_errors=True)
             if kit.exists():
                 shutil.copytree(kit, volume, dirs_exist_ok=True)
-                _flush(volume)
+                _give(volume, user)
                 kit.rename(moved)  # So that half a kit is never copied over a whole one.
         shutil.rmtree(moved, ignore_errors=True)
-    for volume in (federation, federation / "handover", volumes / "proxy", *moves.values()):
-        if volume.stat().st_uid != user:
-            for path in (*volume.rglob("*"), volume):
-                os.chown(path, user, user, follow_symlinks=False)
 
 
-def _flush(volume: Path) -> None:
+def _give(volume: Path, user: int) -> None:
     for path in (*volume.rglob("*"), volume):
+        os.chown(path, user, -1)
         flush_folder(path)

@@ -8,6 +8,7 @@ import safetensors.torch
 from fedcip.deployment.handover import Mirror, hand_over, ledger_in
 from fedcip_client.models import build_model
 from fedcip_common.errors import LedgerError
+from fedcip_server.kit import open_server_kit
 from tests.support import federations
 from tests.support.grid import Crash
 from tests.support.tampering import when
@@ -82,6 +83,11 @@ def test_a_mirror_carries_the_ledger_one_way_and_orders_the_other(tmp_path, fedc
     mirror = Mirror(folder / "server", owner / "handover", complaints.append)
     mirror.update()
     fedcip("revoke", "client-05", "--federation", owner)
+    (order,) = owner.glob("handover/orders/*")
+    whole = order.read_bytes()
+    order.write_bytes(whole[:50])  # As while it is copied in.
+    mirror.update()
+    order.write_bytes(whole)
     mirror.update()
     federations.run(folder)
     mirror.update()
@@ -108,4 +114,6 @@ def test_status_does_not_take_a_dead_server_for_a_running_one(tmp_path, fedcip):
     found = json.loads(fedcip("status", folder, "--json"))
     assert (found["state"], found["online"], found["round"], found["cycle"]) == ("not-running", [], 2, 2)
     assert 0 < found["accuracy"] < 1 and len(found["cohort"]) == 3
+    with open_server_kit(folder / "server"):
+        assert len(json.loads(fedcip("status", folder, "--json"))["online"]) == 6
     assert "no ledger.jsonl" in fedcip("status", folder / "clients" / "client-00", expect=2)

@@ -1,11 +1,16 @@
 import shutil
 import socket
+import ssl
+import threading
 import tomllib
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import pytest
 
 from fedcip.control import LOOPBACK, free_port
 from fedcip.deployment.credentials import read_contact
+from fedcip.deployment.fleet import Fleet
 from fedcip.deployment.node import changed_settings
 from fedcip_common.config import LocalSettings
 from fedcip_common.errors import InputError
@@ -55,6 +60,30 @@ def test_a_client_checks_its_data_before_it_connects_or_keeps_the_setting(folder
     assert "should be auto, cpu" in fedcip("client", "start", kit, "--device", "tpu", expect=2)
     assert "is no address" in fedcip("client", "start", kit, "--server", "https://x/", expect=2)
     assert (kit / "client.toml").read_text() == before and "share" in tomllib.loads(before)
+
+
+def test_a_node_follows_no_redirect(folder):
+    asked = []
+
+    class Redirect(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked.append(self.path)
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response(307)
+            self.send_header("location", "/elsewhere")
+            self.send_header("content-length", "0")
+            self.end_headers()
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "server" / "server.crt", folder / "server" / "server.key")
+    with HTTPServer((LOOPBACK, 0), Redirect) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        fleet = Fleet(read_contact(folder / "clients" / "client-00"), f"{LOOPBACK}:{server.server_port}")
+        with pytest.raises(httpx.HTTPStatusError, match="307"), fleet.session(lambda: None):
+            pass
+        server.shutdown()
+    assert asked == ["/v1/fleet/activate-node"]
 
 
 def test_only_the_data_that_the_owner_dealt_out_is_cut_down_to_a_share(folder):

@@ -10,10 +10,9 @@ import safetensors.torch
 from fedcip.provisioning import provision
 from fedcip.simulation import simulate
 from fedcip_client import training
-from fedcip_client.data import load_dataset
 from fedcip_client.member import batch_order
 from fedcip_client.state import load_into, weights_of
-from fedcip_client.task import load_task, local_settings
+from fedcip_client.task import load_data, load_task, local_settings
 from fedcip_common.kits import FIXED_FILE, INITIAL_FILE, ClientSecrets, client_folders, open_kit
 from tests.support import federations
 
@@ -56,9 +55,9 @@ def open_client(folder):
 def accuracy(folder, weights):
     """On the whole test set."""
     kit, task = open_client(client_folders(folder)[0])
-    settings = local_settings(kit)
+    test = load_data(kit.terms, local_settings(kit).model_copy(update={"share": None}), kit.secrets.name)[1]
     load_into(task.model, kit.terms.layout, weights, safetensors.torch.load_file(kit.folder / FIXED_FILE))
-    return training.accuracy(task.model, load_dataset(settings.dataset, settings.data_dir).test)
+    return training.accuracy(task.model, test, task.hooks)
 
 
 def final_accuracy(folder):
@@ -77,7 +76,7 @@ def plaintext_twin(folder):
             counts = [count for _, count in results]
             weights = {
                 name: np.average([each[name] for each, _ in results], 0, counts).astype(np.float32)
-                for name in weights
+                for name in results[0][0]
             }
         safetensors.numpy.save_file(weights, path)
     return safetensors.numpy.load_file(path)
@@ -88,7 +87,7 @@ def _train(folder, weights, round_number):
     terms = kit.terms
     load_into(task.model, terms.layout, weights, safetensors.torch.load_file(folder / FIXED_FILE))
     order = batch_order(terms.federation.seed, kit.secrets.name, round_number)
-    training.train(task.model, task.train, terms.training, order)
+    training.train(task.model, task.train, terms.training, order, task.hooks)
     return weights_of(task.model, terms.layout), len(task.train)
 
 

@@ -1,1 +1,23 @@
-"""Encrypted federated learning that can trace a leaked model to its source."""
+"""Encrypted federated learning that can trace a leaked model to its source.
+
+run = fedcip.simulate("runs/first", model=build, loaders=loaders, clients=10, rounds=5)
+report = fedcip.trace("leaked.safetensors", federation=run)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from fedcip_common.errors import InputError, RunStoppedError
+
+if TYPE_CHECKING:
+    from fedcip.api import Report, Run, check, init, simulate, trace
+    from fedcip_client.code import Client
+
+__all__ = ["Client", "InputError", "Report", "Run", "RunStoppedError", "check", "init", "simulate", "trace"]
+
+
+def __getattr__(name: str) -> object:
+    """The API loads on first use, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'fedcip' has no attribute {name!r}")
+    return getattr(import_module("fedcip_client.code" if name == "Client" else "fedcip.api"), name)

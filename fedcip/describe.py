@@ -1,11 +1,14 @@
 """Reads the layout off a torch model, so that the server and the tracer need no model code."""
 
+from collections.abc import Collection
+from itertools import permutations
 from math import ceil, log2
 
 import torch
 from torch import nn
 
 from fedcip_common.layout import Layout, Tensor
+from fedcip_common.terms import Adapter
 
 ENOUGH_CARRIERS = 2**20
 FEW_CARRIERS = 20_000
@@ -14,7 +17,8 @@ STATISTIC_HEADROOM = 4
 """Extra bits of range for running statistics, whose first values say little about their later ones."""
 
 
-def describe(model: nn.Module) -> Layout:
+def describe(model: nn.Module, constant: Collection[str] = ()) -> Layout:
+    """`constant` names the buffers that training leaves alone."""
     state = model.state_dict(keep_vars=True)
     carriers = _choose_carriers(model)
     first_names: dict[int, str] = {}
@@ -25,7 +29,7 @@ def describe(model: nn.Module) -> Layout:
         is_parameter = isinstance(value, nn.Parameter)
         if first != name:
             tensor = Tensor(name=name, shape=shape, role="tied", tied_to=first)
-        elif not value.is_floating_point() or not value.numel() or (is_parameter and not value.requires_grad):
+        elif name in constant or not _can_travel(value):
             tensor = Tensor(name=name, shape=shape, role="fixed")
         elif is_parameter:
             is_carrier = name in carriers
@@ -41,6 +45,32 @@ def describe(model: nn.Module) -> Layout:
             )
         tensors.append(tensor)
     return Layout(tensors=tuple(tensors))
+
+
+def find_adapters(layout: Layout) -> tuple[Adapter, ...]:
+    """Pairs of carriers whose product has the shape of a frozen weight in the same module, as LoRA's do."""
+    adapters = []
+    for base in layout.tensors:
+        if base.role == "fixed" and len(base.shape) == 2:
+            module = base.name.rpartition(".")[0].removesuffix(".base_layer").removesuffix(".base")
+            inside = [
+                each
+                for each in layout.carriers
+                if each.name.startswith(f"{module}.") and len(each.shape) == 2
+            ]
+            adapters += [
+                Adapter(base=base.name, down=down.name, up=up.name)
+                for down, up in permutations(inside, 2)
+                if down.shape[0] == up.shape[1] < min(base.shape)
+                and sorted((up.shape[0], down.shape[1])) == sorted(base.shape)
+            ]
+    return tuple(adapters)
+
+
+def _can_travel(value: torch.Tensor) -> bool:
+    if not value.is_floating_point() or not value.numel():
+        return False
+    return value.requires_grad if isinstance(value, nn.Parameter) else bool(value.isfinite().all())
 
 
 def _exponent(value: torch.Tensor) -> int:

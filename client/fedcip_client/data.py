@@ -2,7 +2,6 @@
 
 import gzip
 import zipfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -11,12 +10,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcip_client.images import read_class_folders
+from fedcip_client.tables import find_header, read_table
 from fedcip_client.texts import as_input_error, holds_text, read_parts
 from fedcip_common.errors import InputError
 from fedcip_common.layout import Integers
 from fedcip_textwm.labels import classes_of
 
 Array = NDArray[Any]
+Size = tuple[int, int] | None
 MAX_CLASSES = 100_000
 
 
@@ -41,6 +43,17 @@ class Dataset:
     train: Samples
     test: Samples
     labels: tuple[str, ...]
+    columns: tuple[str, ...] = ()
+
+    def with_columns(self, columns: tuple[str, ...]) -> Self:
+        """A table's columns in the federation's order. Others that it has are left out."""
+        if columns == self.columns or not (columns and self.columns):
+            return self
+        if missing := [name for name in columns if name not in self.columns]:
+            raise InputError(f"The table lacks the federation's columns {', '.join(missing[:10])}.")
+        order = [self.columns.index(name) for name in columns]
+        train, test = (replace(part, x=part.x[:, order]) for part in (self.train, self.test))
+        return type(self)(train, test, self.labels, columns)
 
     def in_order(self, labels: tuple[str, ...]) -> Self:
         """Renumbered to the federation's labels, of which this data set may lack some."""
@@ -52,11 +65,12 @@ class Dataset:
             )
         numbers = np.array([labels.index(label) for label in self.labels])
         train, test = (replace(part, y=numbers[part.y]) for part in (self.train, self.test))
-        return type(self)(train, test, labels)
+        return type(self)(train, test, labels, self.columns)
 
 
 @lru_cache(maxsize=1)  # Simulated clients share a process, and often a data set.
-def load_dataset(name: str, data_dir: str | None) -> Dataset:
+def load_dataset(name: str, data_dir: str | None, size: Size = None) -> Dataset:
+    """Images in class folders are scaled and cropped to `size`, a height and a width."""
     if name == "digits":
         return _digits()
     if name in ("mnist", "fashion-mnist", "cifar10"):
@@ -70,9 +84,14 @@ def load_dataset(name: str, data_dir: str | None) -> Dataset:
         raise InputError(
             f"task.dataset: there is nothing at {path}. Use digits, mnist, fashion-mnist, cifar10, or a path."
         )
+    if header := find_header(path):
+        table = read_table(path, header)
+        numbered = all(label.isdecimal() for label in table.labels)
+        dataset = _with_a_tenth_held_out(path, table.x, np.array(table.labels, float if numbered else str))
+        return replace(dataset, columns=table.columns)
     if holds_text(path):
         return _documents(path)
-    return _class_folders(path) if path.is_dir() else _npz(path)
+    return _class_folders(path, size) if path.is_dir() else _npz(path)
 
 
 def from_arrays(source: object, x_train: Array, y_train: Array, x_test: Array, y_test: Array) -> Dataset:
@@ -172,36 +191,21 @@ def _cifar10(folder: Path) -> Dataset:
     return from_arrays(folder, train.data, names[train.targets], test.data, names[test.targets])
 
 
-def _class_folders(folder: Path) -> Dataset:
+def _class_folders(folder: Path, size: Size = None) -> Dataset:
     """`train/CLASS/*` and `test/CLASS/*`, or just `CLASS/*`, of which every tenth image is held out."""
     if (folder / "train").is_dir():
-        x, y = _images(folder / "train")
+        x, y = read_class_folders(folder / "train", size)
         tests = [folder / name for name in ("test", "val") if (folder / name).is_dir()]
         if tests:
-            return from_arrays(folder, x, y, *_images(tests[0]))
+            return from_arrays(folder, x, y, *read_class_folders(tests[0], size))
     else:
-        x, y = _images(folder)
+        x, y = read_class_folders(folder, size)
+    return _with_a_tenth_held_out(folder, x, y)
+
+
+def _with_a_tenth_held_out(source: Path, x: Array, y: Array) -> Dataset:
     held_out = np.arange(len(y)) % 10 == 9
-    return from_arrays(folder, x[~held_out], y[~held_out], x[held_out], y[held_out])
-
-
-def _images(folder: Path) -> tuple[Array, Array]:
-    from torchvision.datasets import ImageFolder
-
-    try:
-        images = ImageFolder(folder, allow_empty=True)
-        found: Sequence[tuple[str, int]] = [
-            (path, label) for path, label in images.samples if not Path(path).name.startswith(".")
-        ]
-        arrays = [np.asarray(images.loader(path)) for path, _ in found]
-    except OSError as error:
-        raise InputError(f"Cannot read the class folders in {folder}: {error}") from error
-    if not arrays:
-        raise InputError(f"The class folders in {folder} hold no images.")
-    for (path, _), array in zip(found, arrays, strict=True):
-        if array.shape != arrays[0].shape:
-            raise InputError(f"{path} has another size than {found[0][0]}. All images must have one size.")
-    return np.stack(arrays), np.array([images.classes[label] for _, label in found])
+    return from_arrays(source, x[~held_out], y[~held_out], x[held_out], y[held_out])
 
 
 def _npz(path: Path) -> Dataset:

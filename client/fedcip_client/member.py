@@ -55,7 +55,7 @@ class Member:
             save_model(path, model.state_dict(), terms)
 
         rng = batch_order(terms.federation.seed, self._kit.secrets.name, request.round)
-        training.train(model, self._task.train, terms.training, rng)
+        training.train(model, self._task.train, terms.training, rng, self._task.hooks)
         trained = weights_of(model, terms.layout)
         _check_range(terms.layout, trained)
 
@@ -97,7 +97,7 @@ class Member:
         matches = self._region.matches(received, max(request.standing)) if request.standing else None
         return received, Evaluation(
             tested=len(self._task.test),
-            accuracy=training.accuracy(model, self._task.test),
+            accuracy=training.accuracy(model, self._task.test, self._task.hooks),
             wmdacc=None if matches is None else matches / self._terms.marks.bits,
         )
 

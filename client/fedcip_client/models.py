@@ -1,11 +1,13 @@
 """The built-in models, and the loading of a user's own."""
 
-import pkgutil
+import inspect
 from collections.abc import Callable
 from math import prod
 
+import torch
 from torch import nn
 
+from fedcip_client.code import resolve
 from fedcip_common.errors import InputError
 
 
@@ -79,18 +81,19 @@ BUILT_IN: dict[str, Callable[[tuple[int, ...], int], nn.Module]] = {
 
 
 def build_model(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
-    """Build a model by its name, or by calling `package.module:factory` with no arguments."""
+    """Build a model by its name, or by calling `package.module:factory`, with `classes` if it takes that."""
     if name in BUILT_IN:
-        return BUILT_IN[name](shape, classes)
+        # Convolutions train faster in this format. A user's own model may call `view`, which it would break.
+        return BUILT_IN[name](shape, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
     if ":" not in name:
         raise InputError(
             f"task.model: there is no model {name!r}. Use {', '.join(BUILT_IN)} or package.module:factory."
         )
-    try:
-        factory = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"task.model: cannot import {name!r}: {error}.") from error
-    model = factory()
+    factory = resolve("task.model", name)
+    parameter = inspect.signature(factory).parameters.get("classes")
+    if parameter and not classes and parameter.default is parameter.empty:
+        raise InputError(f"task.model: {name} takes `classes`, which with task.loaders needs task.labels.")
+    model = factory(classes=classes) if parameter and classes else factory()
     if not isinstance(model, nn.Module):
         raise InputError(f"task.model: {name} returned a {type(model).__name__}, not a torch.nn.Module.")
     return model

@@ -17,10 +17,11 @@ from fedcip_common.terms import Terms
 def weights_of(model: nn.Module, layout: Layout) -> Weights:
     """A copy of the tensors that travel."""
     state = model.state_dict()
-    return {
-        tensor.name: state[tensor.name].to("cpu", torch.float32, copy=True).numpy()
-        for tensor in layout.packed
-    }
+    return {tensor.name: _copied(state[tensor.name], torch.float32).numpy() for tensor in layout.packed}
+
+
+def _copied(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return value.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def fixed_of(model: nn.Module, layout: Layout) -> dict[str, torch.Tensor]:
@@ -44,11 +45,9 @@ def load_into(model: nn.Module, layout: Layout, weights: Weights, fixed: Mapping
 
 def serialise(state: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None) -> bytes:
     # Safetensors refuses tied tensors unless each has memory of its own.
-    copies = {
-        name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in state.items()
-    }
-    return safetensors.torch.save(copies, metadata)
+    return safetensors.torch.save(
+        {name: _copied(value, value.dtype) for name, value in state.items()}, metadata
+    )
 
 
 def save_model(path: Path, state: Mapping[str, torch.Tensor], terms: Terms) -> None:

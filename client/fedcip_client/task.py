@@ -1,14 +1,15 @@
 """A client's model and data, from the federation's terms and the client's own settings."""
 
-import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
+from fedcip_client.batches import Data, Loaded
+from fedcip_client.code import Client, Hooks, extend_import_path, resolve
 from fedcip_client.data import Samples, load_dataset
 from fedcip_client.models import build_model
 from fedcip_client.partitions import owners
@@ -18,13 +19,16 @@ from fedcip_common.kits import LOCAL_FILE, ClientKit
 from fedcip_common.settings import load_settings
 from fedcip_common.terms import Terms
 
+NO_SAMPLES = Samples(np.empty((0, 0)), np.empty(0, np.int64))
+
 
 @dataclass(frozen=True)
 class Task:
     model: nn.Module
     device: torch.device
-    train: Samples
-    test: Samples
+    train: Data
+    test: Data
+    hooks: Hooks
     triggers: bytes | None = None
     """The commitment to the text triggers in `train`, if there are any."""
 
@@ -38,31 +42,50 @@ def load_task(kit: ClientKit, settings: LocalSettings, joining: bool = False) ->
     extend_import_path(settings.import_path)
     terms = kit.terms
     model = _model(terms.model, terms.sample_shape, len(terms.labels))
-    train, test = load_samples(terms, settings)
+    train, test = load_data(terms, settings, kit.secrets.name)
     commitment = None
     if settings.triggers:
         from fedcip_client.triggers import with_triggers  # Imports scikit-learn.
 
         train, commitment = with_triggers(train, terms.labels, settings.triggers, kit.folder, joining)
-    return Task(model.to(device), device, train, test, commitment)
+    return Task(model.to(device), device, train, test, Hooks.of(settings), commitment)
 
 
 _model = lru_cache(maxsize=1)(build_model)
 """Simulated clients share a process. Each loads a whole state into the model before it uses it."""
 
 
-def load_samples(terms: Terms, settings: LocalSettings) -> tuple[Samples, Samples]:
-    """The client's training and test samples."""
-    dataset = load_dataset(settings.dataset, settings.data_dir).in_order(terms.labels)
+def load_data(terms: Terms, settings: LocalSettings, name: str) -> tuple[Data, Data]:
+    """The client's training and test data."""
+    if settings.loaders:
+        return own_loaders(settings.loaders, settings, name)
+    shape = terms.sample_shape
+    size = (shape[1], shape[2]) if len(shape) == 3 else None
+    dataset = (
+        load_dataset(settings.dataset, settings.data_dir, size)
+        .in_order(terms.labels)
+        .with_columns(terms.columns)
+    )
     train, test = dataset.train, dataset.test
-    if train.x.shape[1:] != terms.sample_shape:
-        raise InputError(
-            f"The samples have shape {train.x.shape[1:]}, and the model takes {terms.sample_shape}."
-        )
+    if train.x.shape[1:] != shape:
+        raise InputError(f"The samples have shape {train.x.shape[1:]}, and the model takes {shape}.")
     if share := settings.share:
         mine = np.flatnonzero(owners(train.y, share, terms.federation.seed) == share.index)
         return train.take(mine), test.take(np.arange(share.index, len(test), share.of))
     return train, test
+
+
+def own_loaders(reference: str, settings: LocalSettings, name: str) -> tuple[Data, Data]:
+    index, count = (settings.share.index, settings.share.of) if settings.share else (0, 1)
+    client = Client(name, index, count, Path(settings.data_dir) if settings.data_dir else None)
+    loaders = resolve("task.loaders", reference)(client)
+    if not isinstance(loaders, tuple) or len(loaders) != 2:
+        raise InputError(
+            f"task.loaders: {reference} must return a training loader, and a test loader or None."
+        )
+    if not len(Loaded(loaders[0])):
+        raise InputError(f"task.loaders: {reference} gives {name} no training samples.")
+    return Loaded(loaders[0]), NO_SAMPLES if loaders[1] is None else Loaded(loaders[1])
 
 
 def choose_device(name: str) -> torch.device:
@@ -72,7 +95,3 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device: {name} was asked for, and torch sees {torch.cuda.device_count()} GPUs.")
     return device
-
-
-def extend_import_path(folders: Iterable[str]) -> None:
-    sys.path.extend(folder for folder in folders if folder not in sys.path)

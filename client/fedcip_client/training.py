@@ -1,40 +1,42 @@
-"""Local training and evaluation of a classifier."""
+"""Local training and evaluation: a classifier's by default, or the user's own."""
+
+from numbers import Real
 
 import numpy as np
 import torch
 from torch import nn
 
-from fedcip_client.data import Array, Samples
+from fedcip_client.batches import Data, device_of, loader_of, logits, split
+from fedcip_client.code import Hooks, Loader, resolve
 from fedcip_common.config import Training
-from fedcip_common.layout import Integers
+from fedcip_common.errors import InputError
 
 EVALUATION_BATCH = 256
+BUILT_IN = Hooks()
 
 
-def as_input(x: Array | torch.Tensor, model: nn.Module) -> torch.Tensor:
-    """A batch on the model's device and in its precision."""
-    like = next(model.parameters())
-    batch = torch.as_tensor(x).to(like.device)
-    if batch.dtype == torch.uint8:
-        return batch.to(like.dtype).div_(255)
-    return batch.to(like.dtype) if batch.is_floating_point() else batch
-
-
-def train(model: nn.Module, samples: Samples, settings: Training, rng: np.random.Generator) -> None:
+def train(
+    model: nn.Module, data: Data, settings: Training, rng: np.random.Generator, hooks: Hooks = BUILT_IN
+) -> None:
     """Train in place, with a fresh optimiser."""
     torch.manual_seed(int(rng.integers(2**32)))
-    optimizer = make_optimizer(model, settings)
-    x, y = torch.as_tensor(samples.x), torch.as_tensor(samples.y)
-    # Batches of nearly equal size: BatchNorm cannot train on a last batch of one.
-    batches = -(-len(samples) // settings.batch_size)
-    model.train()
+    optimizer, loader = make_optimizer(model, settings), loader_of(data, settings.batch_size, model, rng)
     for _ in range(settings.epochs):
-        for indices in torch.as_tensor(rng.permutation(len(samples))).tensor_split(batches):
-            outputs = model(as_input(x.index_select(0, indices), model))
-            loss = nn.functional.cross_entropy(outputs, y[indices].to(outputs.device))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        (hooks.train or _epoch)(model.train(), loader, optimizer, device_of(model))
+    model.zero_grad()
+
+
+def _epoch(model: nn.Module, loader: Loader, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    # bfloat16 has the range of float32, so it needs no loss scaling.
+    mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = torch.autocast(device.type, torch.bfloat16, enabled=mixed)
+    for batch in loader:
+        inputs, labels = split(batch, model)
+        with precision:
+            loss = nn.functional.cross_entropy(logits(model, inputs), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def make_optimizer(model: nn.Module, settings: Training) -> torch.optim.Optimizer:
@@ -42,16 +44,30 @@ def make_optimizer(model: nn.Module, settings: Training) -> torch.optim.Optimize
     rate, decay = settings.learning_rate, settings.weight_decay
     if settings.optimizer == "adam":
         return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=True)
-    return torch.optim.SGD(parameters, rate, settings.momentum, weight_decay=decay, fused=True)
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(parameters, rate, settings.momentum, weight_decay=decay, fused=True)
+    optimizer = resolve("training.optimizer", settings.optimizer)(parameters)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"training.optimizer: {settings.optimizer} returned no torch optimiser.")
+    return optimizer
 
 
-@torch.no_grad()
-def predict(model: nn.Module, x: Array) -> Integers:
-    model.eval()
-    batches = torch.as_tensor(x).split(EVALUATION_BATCH)
-    return torch.cat([model(as_input(batch, model)).argmax(1) for batch in batches]).cpu().numpy()
-
-
-def accuracy(model: nn.Module, samples: Samples) -> float | None:
+def accuracy(model: nn.Module, data: Data, hooks: Hooks = BUILT_IN) -> float | None:
     """None if there are no samples."""
-    return float((predict(model, samples.x) == samples.y).mean()) if len(samples) else None
+    if not len(data):
+        return None
+    with torch.no_grad():
+        score: object = (hooks.evaluate or _accuracy)(
+            model.eval(), loader_of(data, EVALUATION_BATCH, model), device_of(model)
+        )
+    if isinstance(score, torch.Tensor) and score.numel() == 1:
+        score = score.item()
+    if not isinstance(score, Real) or not 0 <= float(score) <= 1:
+        raise InputError(f"task.evaluate must return one number from 0 to 1, not {score!r}.")
+    return float(score)
+
+
+def _accuracy(model: nn.Module, loader: Loader, device: torch.device) -> float:
+    batches = (split(batch, model) for batch in loader)
+    right = torch.cat([logits(model, inputs).argmax(1) == labels for inputs, labels in batches])
+    return float(right.double().mean())

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fedcip_client.batches import Data
 from fedcip_client.data import Samples, text_samples
 from fedcip_client.texts import as_input_error
 from fedcip_common.config import TriggerSettings
@@ -12,14 +13,14 @@ from fedcip_textwm.triggers import Triggers
 
 @as_input_error()
 def with_triggers(
-    samples: Samples, labels: tuple[str, ...], settings: TriggerSettings, kit: Path, joining: bool
+    samples: Data, labels: tuple[str, ...], settings: TriggerSettings, kit: Path, joining: bool
 ) -> tuple[Samples, bytes]:
     """The marked samples, and the commitment.
 
     The key is drawn here, since the owner has seen every key in the kit. It is drawn only on joining, so that
     the ledger has the commitment before any training. Later calls make the same triggers again from it.
     """
-    if samples.texts is None:
+    if not isinstance(samples, Samples) or samples.texts is None:
         raise InputError("client.toml has a [triggers] table, but the data set is not text.")
     path = kit / TRIGGER_FILE
     committed = Triggers.load(path) if path.exists() else None

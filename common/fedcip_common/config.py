@@ -13,6 +13,8 @@ from fedcip_common.settings import Section, load_settings
 
 BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "cifar10")
 NGRAM_TRAINING = {"optimizer": "adam", "learning-rate": 0.02, "batch-size": 128, "epochs": 1}
+OWN_NAME = "{client}"
+"""In a path, it stands for each client's name."""
 MAX_CLIENTS = 10_000
 MAX_ADDITIONS = 200_000
 """CKKS noise grows with each upload added. After this many it is still far below half a grid step."""
@@ -55,13 +57,33 @@ Device = Annotated[str, AfterValidator(_check_device)]
 Partition = Literal["iid", "labels", "dirichlet"]
 
 
-class Task(Section):
-    model: str = "mlp"
+def _check_optimizer(name: str) -> str:
+    if name not in ("sgd", "adam") and ":" not in name:
+        raise ValueError(f"should be sgd, adam or package.module:function, not {name!r}.")
+    return name
+
+
+class Sources(Section):
+    """Where data and code come from."""
+
     dataset: str = "digits"
     data_dir: str | None = None
+    import_path: list[str] = Field(default_factory=list)
+    loaders: str | None = None
+    train: str | None = None
+    evaluate: str | None = None
+
+
+class Task(Sources):
+    model: str = "mlp"
+    labels: list[str] | None = Field(default=None, min_length=2)
+    image_size: int | None = Field(default=None, ge=1, le=4096)
     partition: Partition = "iid"
     concentration: float = Field(default=0.5, gt=0)
-    import_path: list[str] = Field(default_factory=list)
+
+    @property
+    def is_per_client(self) -> bool:
+        return any(OWN_NAME in path for path in (self.dataset, self.data_dir or ""))
 
 
 class Federation(Section):
@@ -97,7 +119,7 @@ class Training(Section):
     epochs: int = Field(default=2, ge=1)
     learning_rate: float = Field(default=0.01, gt=0)
     batch_size: int = Field(default=64, ge=1)
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: Annotated[str, AfterValidator(_check_optimizer)] = "sgd"
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: float = Field(default=0, ge=0)
     device: Device = "auto"
@@ -145,7 +167,7 @@ class Deployment(Section):
 class Config(Section):
     task: Task = Task()
     federation: Federation = Federation()
-    training: Training = Field(Training(), validate_default=True)
+    training: Training = Field(default=Training(), validate_default=True)
     watermark: Watermark = Watermark()
     simulation: Simulation = Simulation()
     deployment: Deployment = Deployment()
@@ -183,19 +205,16 @@ class TriggerSettings(Section):
     copies: int | None = None
 
 
-class LocalSettings(Section):
+class LocalSettings(Sources):
     """A client's `client.toml`. Paths and code come from here, and never from the server."""
 
-    dataset: str = "digits"
-    data_dir: str | None = None
     device: Device = "auto"
-    import_path: list[str] = Field(default_factory=list)
     keep_received: bool = False
     share: Share | None = None
     triggers: TriggerSettings | None = None
 
 
-Located = TypeVar("Located", Task, LocalSettings)
+Located = TypeVar("Located", bound=Sources)
 
 
 def anchored(settings: Located, base: Path) -> Located:
@@ -213,9 +232,13 @@ def anchored(settings: Located, base: Path) -> Located:
 
 
 def load_config(path: Path) -> Config:
-    """Paths in the file are relative to the file, and a model's module may lie beside it."""
-    config = load_settings(Config, path)
+    return anchored_config(load_settings(Config, path), path.parent)
+
+
+def anchored_config(config: Config, base: Path) -> Config:
+    """Paths are relative to `base`, and the user's own modules may lie there."""
     task = config.task
-    if ":" in task.model and not task.import_path:
+    names_code = ":" in task.model + config.training.optimizer or task.loaders or task.train or task.evaluate
+    if names_code and not task.import_path:
         task = task.model_copy(update={"import_path": ["."]})
-    return config.model_copy(update={"task": anchored(task, path.parent)})
+    return config.model_copy(update={"task": anchored(task, base)})

@@ -9,6 +9,14 @@ from fedcip_common.schema import Schema
 from fedcip_common.symmetry import Symmetries
 
 
+class Adapter(Schema):
+    """A low-rank pair that can be merged into a frozen weight, as `base + scale * up @ down`."""
+
+    base: str
+    down: str
+    up: str
+
+
 class Terms(Schema):
     """Public: no key, weight or path."""
 
@@ -17,14 +25,17 @@ class Terms(Schema):
     sample_shape: tuple[int, ...]
     labels: tuple[str, ...]
     """In the order of the model's outputs."""
+    columns: tuple[str, ...] = ()
+    """Of a table, in the order of the model's inputs."""
     federation: Federation
     training: Training
     watermark: Watermark
     marks: MarkPlan
     layout: Layout
     symmetries: Symmetries
+    adapters: tuple[Adapter, ...] = ()
     initial_digest: bytes
-    """Of the owner's file of initial weights."""
+    """Of the owner's file of initial weights, which holds the adapters' bases too."""
     key_id: bytes
     owner_key: bytes
     server_key: bytes

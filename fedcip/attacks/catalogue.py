@@ -40,7 +40,7 @@ def catalogue(shop: Workshop, epochs: int) -> list[Attack]:
     def erased(weights: Weights) -> Weights:
         return edits.erase_marks(weights, terms.layout, shop.marked_positions, rng)
 
-    return [
+    attacks = [
         alone("none"),
         alone("prune-50", lambda weights: edits.prune(weights, 0.5)),
         alone("prune-80", lambda weights: edits.prune(weights, 0.8)),
@@ -74,4 +74,7 @@ def catalogue(shop: Workshop, epochs: int) -> list[Attack]:
         Attack("average-5", edits.average, leakers=5),
         Attack("splice-5", lambda copies: edits.splice(copies, rng), leakers=5),
         alone("distil", lambda weights: shop.distil(weights, epochs)),
+    ]
+    return [
+        each for each in attacks if shop.example is not None or not (each.as_onnx or each.name == "distil")
     ]

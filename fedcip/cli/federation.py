@@ -21,6 +21,14 @@ def demo(out: Out = Path("fedcip-demo")) -> None:
 
 
 @app.command()
+def check(config: ConfigFile) -> None:
+    """Try the settings, the model and the data, and list every problem. Nothing is written."""
+    from fedcip.api import check
+
+    typer.echo(check(config))
+
+
+@app.command()
 def init(config: ConfigFile, out: Out) -> None:
     """Make the kits of the owner, the server and each client."""
     from fedcip.provisioning import provision

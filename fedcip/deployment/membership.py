@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fedcip.provisioning import stored_config
+from fedcip.provisioning.members import local_settings
 from fedcip_common import signed
 from fedcip_common.config import MAX_ADDITIONS, check_name
 from fedcip_common.errors import InputError
@@ -32,8 +33,7 @@ def with_membership_orders(history: History, orders: Iterable[Order]) -> History
 
 def enrol(owner: OwnerKit, handover: Path | None, name: str, out: Path) -> Path:
     """Write the new member's kit to `out`, and return the order that admits it."""
-    from fedcip.provisioning.blueprint import local_settings  # These two import torch.
-    from fedcip.provisioning.issuing import issue_client_kit
+    from fedcip.provisioning.issuing import issue_client_kit  # Imports torch.
 
     with locked(owner.folder, f"Another command is changing the members in {owner.folder}."):
         history = _known_history(owner, handover)
@@ -45,7 +45,7 @@ def enrol(owner: OwnerKit, handover: Path | None, name: str, out: Path) -> Path:
         positions = regions(owner.secrets.audit.region_key, terms.layout, terms.marks.bits, region + 1)[
             region
         ]
-        settings = local_settings(stored_config(owner.folder), share=None)
+        settings = local_settings(stored_config(owner.folder), name)
         shutil.rmtree(staging, ignore_errors=True)
         order = _give(owner, handover, issue_client_kit(owner, staging, name, region, positions, settings))
         staging.rename(out)

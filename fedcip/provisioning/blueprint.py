@@ -2,84 +2,100 @@
 
 import secrets
 from dataclasses import dataclass
-from pathlib import Path
 
+import numpy as np
 import torch
-from torch import nn
 
-from fedcip.describe import describe
+from fedcip.describe import describe, find_adapters
+from fedcip.provisioning import checks
+from fedcip.provisioning.members import founder_settings
+from fedcip.provisioning.survey import Survey, survey
 from fedcip.symmetries import derive
-from fedcip_client.data import load_dataset
+from fedcip_client.code import Hooks, extend_import_path
 from fedcip_client.models import build_model
-from fedcip_client.partitions import owners
 from fedcip_client.state import fixed_of, serialise, weights_of
-from fedcip_client.task import extend_import_path
-from fedcip_client.training import as_input
-from fedcip_common.config import Config, LocalSettings, Share
+from fedcip_common.config import Config
 from fedcip_common.errors import InputError
 from fedcip_common.layout import Layout, Weights
 from fedcip_common.marks import MarkPlan, plan_marks
 from fedcip_common.symmetry import Symmetries
+from fedcip_common.terms import Adapter
 
 
 @dataclass(frozen=True)
 class Blueprint:
     sample_shape: tuple[int, ...]
     labels: tuple[str, ...]
+    columns: tuple[str, ...]
     layout: Layout
     symmetries: Symmetries
+    adapters: tuple[Adapter, ...]
     marks: MarkPlan
+    shift: checks.Shift | None
     weights: Weights
+    bases: Weights
     fixed: bytes
     """The tensors that never travel, as a safetensors file."""
 
 
 def draw_up(config: Config) -> Blueprint:
+    """Raises one InputError that lists every problem with the model."""
     task, federation = config.task, config.federation
-    dataset = load_dataset(task.dataset, task.data_dir)
-    owners(dataset.train.y, share_of(config, 0), federation.seed)
-    shape = dataset.train.x.shape[1:]
-    extend_import_path(local_settings(config, None).import_path)
+    extend_import_path(task.import_path)
+    hooks = Hooks.of(founder_settings(config, 0))
     with torch.random.fork_rng(devices=[]):
+        data = survey(config)
         _seed_secretly()
-        model = build_model(task.model, shape, len(dataset.labels)).cpu()
-    if next(model.parameters(), None) is None:
-        raise InputError(f"task.model: {task.model} has no parameters.")
-    example = as_input(dataset.train.x[:2], model)
-    _try_out(model, example, len(dataset.labels))
+        model = build_model(task.model, data.sample_shape, len(data.labels)).cpu()
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise InputError(f"task.model: {task.model} has no parameters to train.")
+        batches = checks.trial_batches(model, data, hooks)
+        layout = describe(model, checks.constant_buffers(model, batches))
+        problems = list(checks.own_functions(model, config, data, hooks))
 
-    layout = describe(model)
-    marks = plan_marks(
-        layout.carrier_size, len(federation.clients), federation.schedule.final_cycle, config.watermark.bits
+    weights, marks, shift = weights_of(model, layout), None, None
+    problems += checks.values_out_of_range(layout, weights)
+    clients, cycles = len(federation.clients), federation.schedule.final_cycle
+    try:
+        marks = plan_marks(layout.carrier_size, clients, cycles, config.watermark.bits)
+    except InputError as error:
+        problems.append(str(error))
+    if marks and batches and ":" in task.model:  # The built-in models start untrained.
+        shift = checks.measure_shift(
+            model, layout, weights, batches, marks.marked, config.watermark.fingerprint
+        )
+        if (harm := shift.harm()) and _is_pretrained(task.model, data, layout, weights):
+            problems.append(harm)
+    if problems or not marks:
+        raise InputError(
+            "The model cannot be protected as it is:" + "".join(f"\n  {each}" for each in problems)
+        )
+
+    example = batches[0][0] if batches else None
+    if isinstance(example, torch.Tensor):
+        symmetries = derive(model, example[:2])
+    else:
+        symmetries = Symmetries(unknown=tuple(tensor.name for tensor in layout.packed))
+    fixed, adapters = fixed_of(model, layout), find_adapters(layout)
+    return Blueprint(
+        sample_shape=data.sample_shape,
+        labels=data.labels,
+        columns=data.columns,
+        layout=layout,
+        symmetries=symmetries,
+        adapters=adapters,
+        marks=marks,
+        shift=shift,
+        weights=weights,
+        bases={each.base: fixed[each.base].float().contiguous().numpy() for each in adapters},
+        fixed=serialise(fixed),
     )
-    weights = weights_of(model, layout)
-    if broken := [name for name, values in weights.items() if not torch.as_tensor(values).isfinite().all()]:
-        raise InputError(f"task.model: NaN or infinity cannot be encrypted, and is in {', '.join(broken)}.")
-    fixed = serialise(fixed_of(model, layout))
-    return Blueprint(shape, dataset.labels, layout, derive(model, example), marks, weights, fixed)
 
 
-def share_of(config: Config, index: int) -> Share:
-    task = config.task
-    return Share(
-        index=index,
-        of=len(config.federation.clients),
-        partition=task.partition,
-        concentration=task.concentration,
-    )
-
-
-def local_settings(config: Config, share: Share | None) -> LocalSettings:
-    """What a client's `client.toml` starts as."""
-    task = config.task
-    return LocalSettings(
-        dataset=task.dataset,
-        data_dir=task.data_dir,
-        device=config.training.device,
-        import_path=[*task.import_path, str(Path.cwd())] if ":" in task.model else [],
-        keep_received=config.simulation.keep_received,
-        share=share,
-    )
+def _is_pretrained(name: str, data: Survey, layout: Layout, weights: Weights) -> bool:
+    """On simple data, random weights can do well by luck. They would not come out the same twice."""
+    again = weights_of(build_model(name, data.sample_shape, len(data.labels)), layout)
+    return any(np.array_equal(weights[each.name], again[each.name]) for each in layout.carriers)
 
 
 def _seed_secretly() -> None:
@@ -91,13 +107,3 @@ def _seed_secretly() -> None:
         torch.tensor([secrets.randbits(32) for _ in range(words)])
     )
     torch.set_rng_state(state)
-
-
-def _try_out(model: nn.Module, example: torch.Tensor, classes: int) -> None:
-    try:
-        with torch.no_grad():
-            shape = tuple(model.eval()(example).shape)
-    except Exception as error:  # The model is the user's code, and may raise anything.
-        raise InputError(f"task.model fails on a batch of shape {tuple(example.shape)}: {error}") from error
-    if len(shape) != 2 or shape[1] < classes:
-        raise InputError(f"task.model gives outputs of shape {shape}, and the data has {classes} classes.")

@@ -7,8 +7,9 @@ import safetensors.numpy
 
 from fedcip.deployment import credentials
 from fedcip.deployment.proxy import write_proxy_kit
-from fedcip.provisioning.blueprint import Blueprint, local_settings, share_of
+from fedcip.provisioning.blueprint import Blueprint
 from fedcip.provisioning.flower_app import app_bundle, write_flower_files
+from fedcip.provisioning.members import founder_settings
 from fedcip_common import keys, kits
 from fedcip_common.checkpoints import save_checkpoint
 from fedcip_common.ckks_secret import CkksKey
@@ -27,17 +28,19 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
     master, server_key, ckks_key = _new_key(), _new_key(), CkksKey.generate()
     audit, layout = kits.audit_secret(master), blueprint.layout
     grid = layout.to_grid(blueprint.weights)
-    initial = safetensors.numpy.save(layout.from_grid(grid))
+    initial = safetensors.numpy.save(layout.from_grid(grid) | blueprint.bases)
     terms = Terms(
         model=config.task.model,
         sample_shape=blueprint.sample_shape,
         labels=blueprint.labels,
+        columns=blueprint.columns,
         federation=config.federation,
         training=config.training,
         watermark=config.watermark,
         marks=blueprint.marks,
         layout=layout,
         symmetries=blueprint.symmetries,
+        adapters=blueprint.adapters,
         initial_digest=keys.digest(initial),
         key_id=ckks_key.id,
         owner_key=keys.public_key(kits.owner_signing_key(master)),
@@ -71,7 +74,7 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
             name,
             region,
             positions[region],
-            local_settings(config, share_of(config, region)),
+            founder_settings(config, region),
         )
         for region, name in enumerate(names)
     ]

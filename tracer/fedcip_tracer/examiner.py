@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedcip_common.fingerprints import PATTERN_SD, Fingerprints
 from fedcip_common.layout import Floats, Weights
 from fedcip_common.marks import mark_bits, regions
+from fedcip_tracer.adapters import unmerged
 from fedcip_tracer.candidates import possible_training_deliveries
 from fedcip_tracer.evidence import Evidence
 from fedcip_tracer.measurement import Measurement, RegionReading, Scores
@@ -40,16 +41,19 @@ class Examiner:
         seen = views(
             suspect, terms.layout, terms.symmetries, evidence.owners_copy, self._positions.reshape(-1)
         )
-        weights = [view.weights for view in seen.views]
+        weights, notes = [view.weights for view in seen.views], seen.notes
+        if found := unmerged(suspect, terms.adapters, evidence.initial, evidence.owners_copy, self._marked):
+            weights.append(found)
+            notes = [f"{len(found) // 2} of {len(terms.adapters)} adapters had been merged into their bases."]
         if not weights:
-            return Measurement(suspect.name, suspect.sha256, notes=seen.notes)
+            return Measurement(suspect.name, suspect.sha256, notes=notes)
         final = training = Scores()
         if terms.watermark.fingerprint:
             rows, for_training = self._residuals(weights, evidence.owners_copy)
             final, training = self._score_final(rows), self._score_training(rows[for_training])
         mark_tests = len(weights) * self._bits.shape[0] * self._bits.shape[1]
         return Measurement(
-            suspect.name, suspect.sha256, self._read_marks(weights), mark_tests, final, training, seen.notes
+            suspect.name, suspect.sha256, self._read_marks(weights), mark_tests, final, training, notes
         )
 
     def _read_marks(self, weights: list[Weights]) -> dict[str, RegionReading]:

@@ -1,0 +1,34 @@
+"""Reads images from a folder for each class."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcip_common.errors import InputError
+
+
+def read_class_folders(
+    folder: Path, size: tuple[int, int] | None
+) -> tuple[NDArray[np.uint8], NDArray[np.str_]]:
+    """The images in RGB, scaled and cropped to `size` if it is given, and their classes' names."""
+    from PIL import ImageOps
+    from torchvision.datasets import ImageFolder
+
+    try:
+        images = ImageFolder(folder, allow_empty=True)
+        found = [(path, label) for path, label in images.samples if not Path(path).name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"Cannot read the class folders in {folder}: {error}") from error
+    if not found:
+        raise InputError(f"The class folders in {folder} hold no images.")
+    arrays: list[NDArray[np.uint8]] = []
+    for path, _ in found:
+        try:
+            image = ImageOps.exif_transpose(images.loader(path))
+        except OSError as error:
+            raise InputError(f"Cannot read the image {path}: {error}.") from error
+        arrays.append(np.asarray(ImageOps.fit(image, size[::-1]) if size else image).transpose(2, 0, 1))
+        if arrays[-1].shape != arrays[0].shape:
+            raise InputError(f"{path} has another size than {found[0][0]}. Set task.image-size.")
+    return np.stack(arrays), np.array([images.classes[label] for _, label in found])

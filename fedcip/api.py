@@ -1,0 +1,148 @@
+"""The Python API: the runs and the audits of the command line, with functions in place of their names."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from fedcip_common.config import Config, anchored_config, load_config
+from fedcip_common.errors import InputError
+from fedcip_common.kits import FINAL_FILE, client_folders
+from fedcip_common.marks import DEFAULT_BOUND
+from fedcip_common.progress import Metrics, read_metrics
+from fedcip_common.settings import parse_settings
+from fedcip_tracer.report import Report
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fedcip_client.code import EvaluateFunction, LoadersFunction, OptimizerFunction, TrainFunction
+
+__all__ = ["Report", "Run", "Settings", "check", "init", "simulate", "trace"]
+
+Place = str | PathLike[str]
+
+
+class Settings(TypedDict, total=False):
+    """The keys of a settings file, without their tables. Functions must be defined at the top of a module."""
+
+    model: "str | Callable[..., nn.Module]"
+    loaders: "str | LoadersFunction"
+    train: "str | TrainFunction"
+    evaluate: "str | EvaluateFunction"
+    optimizer: "str | OptimizerFunction"
+    dataset: Place
+    data_dir: Place
+    import_path: Sequence[str]
+    labels: Sequence[str]
+    image_size: int
+    partition: str
+    concentration: float
+    clients: int | Sequence[str]
+    fraction: float
+    rounds: int
+    cycle_rounds: int
+    seed: int
+    round_timeout: float
+    join_timeout: float
+    epochs: int
+    learning_rate: float
+    batch_size: int
+    momentum: float
+    weight_decay: float
+    device: str
+    fingerprint: bool
+    bits: int
+    alpha: float
+    beta: float
+    keep_received: bool
+    server: str
+    offline_after: float
+
+
+@dataclass(frozen=True)
+class Run:
+    """A federation's folder."""
+
+    folder: Path
+
+    @property
+    def clients(self) -> list[str]:
+        return [folder.name for folder in client_folders(self.folder)]
+
+    @property
+    def metrics(self) -> list[Metrics]:
+        """One for each round, and a last one for the final copies."""
+        return read_metrics(self.folder / "server")
+
+    def final_copy(self, client: str) -> Path:
+        """A plain state dict in safetensors."""
+        if client not in self.clients:
+            raise InputError(f"There is no client {client!r} in {self.folder}.")
+        return self.folder / "clients" / client / FINAL_FILE
+
+
+def check(config: Place | None = None, **settings: Unpack[Settings]) -> str:
+    """Try the settings, model and data. Returns a summary, or raises InputError with every problem."""
+    from fedcip.provisioning.blueprint import draw_up
+    from fedcip.provisioning.summary import summarise
+
+    return summarise(draw_up(configure(config, settings)))
+
+
+def init(out: Place, config: Place | None = None, **settings: Unpack[Settings]) -> Run:
+    """Make the kits, for a deployment or for plain `flwr run`. `settings` override the file `config`."""
+    from fedcip.provisioning import provision
+
+    provision(configure(config, settings), Path(out))
+    return Run(Path(out))
+
+
+def simulate(
+    out: Place,
+    config: Place | None = None,
+    *,
+    say: Callable[[str], None] = print,
+    **settings: Unpack[Settings],
+) -> Run:
+    """Make the kits, and run in Flower simulation. Call it again to resume."""
+    from fedcip import simulation
+
+    simulation.simulate(configure(config, settings), Path(out), say)
+    return Run(Path(out))
+
+
+def trace(
+    *suspects: Place, federation: Place | Run, handover: Place | None = None, bound: float = DEFAULT_BOUND
+) -> Report:
+    """Tell whether the suspects are this federation's, and who leaked them."""
+    from fedcip_tracer.audit import audit
+    from fedcip_tracer.evidence import open_evidence
+
+    if not suspects:
+        raise InputError("Give at least one suspect.")
+    folder = federation.folder if isinstance(federation, Run) else Path(federation)
+    return audit(open_evidence(folder, Path(handover) if handover else None), map(Path, suspects), bound)
+
+
+def configure(path: Place | None, settings: Settings) -> Config:
+    from fedcip.references import reference, refuse_while_imported  # Imports torch.
+
+    refuse_while_imported()
+    known, folders = Config().model_dump(), list[str]()
+    tables: dict[str, Any] = (
+        load_config(Path(path)).model_dump(mode="json", exclude_unset=True) if path else {}
+    )
+    for name, value in settings.items():
+        key = name.replace("_", "-")
+        if callable(value):
+            value, folder = reference(name, value)
+            folders.append(str(folder))
+        elif isinstance(value, PathLike):
+            value = fspath(value)
+        table = next((table for table in known if key in known[table]), "task")
+        tables.setdefault(table, {})[key] = list(value) if isinstance(value, tuple) else value
+    task = tables.setdefault("task", {})
+    task["import-path"] = list(dict.fromkeys([*task.get("import-path", []), *folders]))
+    return anchored_config(parse_settings(Config, tables, "the call"), Path.cwd())

@@ -1,0 +1,56 @@
+"""What the owner needs to know of the data: its shape, its labels, and some samples to try the model on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedcip.provisioning.members import founder_settings
+from fedcip_client.batches import Data
+from fedcip_client.data import Dataset, load_dataset
+from fedcip_client.partitions import owners
+from fedcip_client.task import own_loaders
+from fedcip_common.config import Config
+from fedcip_common.errors import InputError
+from fedcip_textwm.labels import classes_of
+
+TRIAL_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Survey:
+    sample_shape: tuple[int, ...]
+    labels: tuple[str, ...]
+    columns: tuple[str, ...]
+    trial: Data
+    """Training data of the first client."""
+    test: Data
+
+
+def survey(config: Config) -> Survey:
+    task, first = config.task, founder_settings(config, 0)
+    if task.labels and len(set(task.labels)) < len(task.labels):
+        raise InputError("task.labels: a label is listed twice.")
+    if task.loaders:
+        if ":" not in task.model:
+            raise InputError(
+                "task.loaders needs a model of your own: set task.model to package.module:factory."
+            )
+        return Survey(
+            (), tuple(task.labels or ()), (), *own_loaders(task.loaders, first, config.federation.clients[0])
+        )
+
+    dataset = _load(config, 0)
+    if first.share:
+        owners(dataset.train.y, first.share, config.federation.seed)
+    labels = tuple(task.labels or dataset.labels)
+    if task.is_per_client and not task.labels:  # No one client need have every class.
+        others = (_load(config, index).labels for index in range(1, len(config.federation.clients)))
+        labels = classes_of(set(labels).union(*others), fewest=1)
+    train = dataset.in_order(labels).train
+    trial = train.take(np.unique(np.linspace(0, len(train) - 1, TRIAL_SAMPLES).astype(np.int64)))
+    return Survey(train.x.shape[1:], labels, dataset.columns, trial, trial)
+
+
+def _load(config: Config, index: int) -> Dataset:
+    settings, side = founder_settings(config, index), config.task.image_size
+    return load_dataset(settings.dataset, settings.data_dir, (side, side) if side else None)

@@ -1,7 +1,7 @@
 """Trains LoRA adapters on a small transformer, merges a copy and traces it: python lora.py FOLDER
 
-The folder holds train.csv and test.csv, with a `text` column and a `label` of 0 or 1. Needs `pip install peft`,
-and fetches the model from Hugging Face. Only the adapters and the head are encrypted and sent.
+The folder holds train.csv and test.csv, with a `text` column and a `label` of 0 or 1. Only the adapters
+and the head are encrypted and sent. Needs `pip install peft`, and fetches the model from Hugging Face.
 """
 
 import sys

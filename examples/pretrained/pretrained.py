@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained ResNet-18 on a folder of images: python pretrained.py FOLDER
 
-The folder holds a folder for each class, or train/ and test/ with those inside. Needs `pip install timm`, which
-fetches the weights from Hugging Face.
+The folder holds a folder for each class, or train/ and test/ with those inside. Needs `pip install timm`,
+which fetches the weights from Hugging Face.
 """
 
 import sys

@@ -47,12 +47,12 @@ def trial_batches(model: nn.Module, data: Survey, hooks: Hooks) -> list[Batch]:
         raise InputError(f"task.model fails on a batch of the data: {error}") from error
     is_classifier = len(shape) == 2 and batches[0][1].ndim == 1 and not batches[0][1].is_floating_point()
     if not hooks.train and (len(shape) < 2 or shape[1] < len(data.labels)):
-        raise InputError(f"task.model gives outputs of shape {shape}, for {len(data.labels)} classes.")
+        raise InputError(f"task.model has outputs of shape {shape}, for {len(data.labels)} classes.")
     return batches if is_classifier else []
 
 
 def constant_buffers(model: nn.Module, batches: list[Batch]) -> set[str]:
-    """Those that a training pass leaves alone, such as masks and tables of positions. They need not travel."""
+    """Those that a training pass leaves alone, such as masks and position tables. They need not travel."""
     buffers = {name: value for name, value in model.named_buffers() if "running_" not in name}
     if not batches or not any(value.is_floating_point() for value in buffers.values()):
         return set()

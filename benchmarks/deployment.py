@@ -81,7 +81,7 @@ def report(stage, model, peak):
     work = [re.findall(r"Training\.\n.* Replied: ([\d.]+) s", stage.log(name)) for name in stage.clients]
     slowest = [max(map(float, times)) for times in zip(*work, strict=True)]
     beyond = [each.seconds - seconds for each, seconds in zip(rounds, slowest, strict=True)]
-    size = open_kit(ServerSecrets, server).terms.layout.size
+    size = open_kit(ServerSecrets, server).terms.layout.values
     print(
         f"{model}, {size:,} weights, {len(stage.clients)} clients, {len(rounds)} rounds, "
         f"load {os.getloadavg()[0]:.1f}: accuracy {final.accuracy:.1%}\n"

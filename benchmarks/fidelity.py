@@ -61,7 +61,7 @@ def main():
         protected = [final_accuracy(folder) for folder in runs]
         plain = [accuracy(folder, plaintext_twin(folder)) for folder in runs]
         lost = [before - after for before, after in zip(plain, protected, strict=True)]
-        last, parameters = read_metrics(runs[0] / "server")[-2], owner(runs[0]).terms.layout.size
+        last, parameters = read_metrics(runs[0] / "server")[-2], owner(runs[0]).terms.layout.values
         up, down = (size / len(last.cohort) / parameters for size in (last.bytes_up, last.bytes_down))
         print(
             f"{name}: protected {spread(protected)}, plaintext {spread(plain)}, lost {spread(lost)}, lowest "

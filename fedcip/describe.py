@@ -13,8 +13,11 @@ from fedcip_common.terms import Adapter
 ENOUGH_CARRIERS = 2**20
 FEW_CARRIERS = 20_000
 """Below this, a fingerprint cannot be found without the owner's copy."""
-STATISTIC_HEADROOM = 4
-"""Extra bits of range for running statistics, whose first values say little about their later ones."""
+SMALL = 4096
+"""A tensor of up to this size, or a vector, costs little to send wide."""
+PARAMETER_HEADROOM = 4
+STATISTIC_HEADROOM = 10
+"""Extra bits of range for wide tensors. A running statistic's first values say little of its later ones."""
 
 
 def describe(model: nn.Module, constant: Collection[str] = ()) -> Layout:
@@ -31,18 +34,15 @@ def describe(model: nn.Module, constant: Collection[str] = ()) -> Layout:
             tensor = Tensor(name=name, shape=shape, role="tied", tied_to=first)
         elif name in constant or not _can_travel(value):
             tensor = Tensor(name=name, shape=shape, role="fixed")
+        elif name in carriers:
+            tensor = Tensor(name=name, shape=shape, role="carrier", exponent=_exponent(value))
         elif is_parameter:
-            is_carrier = name in carriers
-            tensor = Tensor(
-                name=name,
-                shape=shape,
-                role="carrier" if is_carrier else "parameter",
-                exponent=_exponent(value),
-            )
+            wide = value.ndim < 2 or value.numel() <= SMALL
+            exponent = _exponent(value) + (PARAMETER_HEADROOM if wide else 0)
+            tensor = Tensor(name=name, shape=shape, role="parameter", exponent=exponent, wide=wide)
         else:
-            tensor = Tensor(
-                name=name, shape=shape, role="statistic", exponent=_exponent(value) + STATISTIC_HEADROOM
-            )
+            exponent = _exponent(value) + STATISTIC_HEADROOM
+            tensor = Tensor(name=name, shape=shape, role="statistic", exponent=exponent, wide=True)
         tensors.append(tensor)
     return Layout(tensors=tuple(tensors))
 

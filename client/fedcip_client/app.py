@@ -10,7 +10,6 @@ from flwr.app import Context, Error, Message, MessageType
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from fedcip_client.member import Member, RefusalError
 from fedcip_common import signed, wire
 from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.errors import InputError
@@ -55,6 +54,9 @@ def _kit_folder(context: Context) -> Path:
 def _answer(
     kit: ClientKit, request: JoinRequest | TrainRequest | FinalRequest, message: Message
 ) -> tuple[Answer, Ciphertext | None]:
+    # A simulation loads this app in the server's process too, which need not wait for torch.
+    from fedcip_client.member import Member, RefusalError
+
     try:
         member = Member(kit, joining=isinstance(request, JoinRequest))
         match request:

@@ -40,12 +40,18 @@ class Region:
             cycle for cycle in standing if chance(self.matches(received, cycle), self.positions.size) < FADED
         )
 
-    def update(self, received: Weights, trained: Weights, share: float, cycle: int, is_new: bool) -> Integers:
+    def update(
+        self,
+        received: Weights,
+        trained: Weights,
+        share: float,
+        cycle: int,
+        is_new: bool,
+        rng: np.random.Generator,
+    ) -> Integers:
         """`share * (trained - received)` in grid steps, with the mark of `cycle` written into it."""
         layout, watermark = self.terms.layout, self.terms.watermark
-        update = layout.to_grid(
-            {name: share * np.subtract(trained[name], received[name], dtype=np.float64) for name in trained}
-        )
+        update = layout.change_to_grid(received, trained, share, rng)
         before, after = layout.gather(received, self.positions), layout.gather(trained, self.positions)
         bits = self.bits(cycle)
         if watermark.alpha is None or watermark.beta is None:

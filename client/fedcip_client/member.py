@@ -60,8 +60,13 @@ class Member:
         _check_range(terms.layout, trained)
 
         cycle = terms.federation.schedule.mark_written_in(request.round)
-        update = self._region.update(received, trained, request.share, cycle, cycle not in request.standing)
-        ciphertext = self._key.encrypt(update)
+        is_new = cycle not in request.standing
+        try:
+            ciphertext = self._key.encrypt(
+                self._region.update(received, trained, request.share, cycle, is_new, rng)
+            )
+        except OverflowError as error:
+            raise RefusalError("out-of-range", str(error)) from error
         upload = Upload(
             key_id=self._key.id,
             digest=ciphertext.digest,
@@ -85,13 +90,14 @@ class Member:
             ciphertext = wire.ciphertext_of(content, request.digest)
             if len(ciphertext.blocks) != layout.blocks:
                 raise ValueError("it is not of the model's size")
-            grid = self._key.decrypt(ciphertext, layout.size)
+            weights = layout.from_grid(self._key.decrypt(ciphertext, layout.size))
         except ValueError as error:
             raise RefusalError("bad-delivery", f"Cannot use the delivery: {error}.") from error
         except OffGridError as error:
             raise RefusalError("off-grid", str(error)) from error
         fixed = safetensors.torch.load_file(self._kit.folder / FIXED_FILE)
-        load_into(model, layout, layout.from_grid(grid), fixed)
+        load_into(model, layout, weights, fixed)
+        del weights
         received = weights_of(model, layout)  # As the model holds them, which may be in less than float32.
 
         matches = self._region.matches(received, max(request.standing)) if request.standing else None
@@ -107,9 +113,9 @@ def batch_order(seed: int, client: str, round_number: int) -> np.random.Generato
 
 
 def _check_range(layout: Layout, trained: Weights) -> None:
-    """A value out of range would wrap round the prime, and spoil the sum for everyone."""
+    """A value out of range could overflow, and spoil the sum for everyone."""
     for tensor in layout.packed:
-        largest = float(np.abs(trained[tensor.name]).max())
+        largest = float(np.maximum(trained[tensor.name].max(), -trained[tensor.name].min()))
         if not np.isfinite(largest):
             raise RefusalError("not-finite", f"Training left NaN or infinity in {tensor.name}.")
         if largest > tensor.limit:

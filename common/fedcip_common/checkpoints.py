@@ -3,7 +3,7 @@
 from itertools import chain
 from pathlib import Path
 
-from fedcip_common.ciphertext import Ciphertext
+from fedcip_common.ciphertext import Ciphertext, split
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
 from fedcip_common.records import Checkpoint
@@ -20,7 +20,7 @@ def checkpoint_path(folder: Path, number: int) -> Path:
 def save_checkpoint(folder: Path, number: int, model: Ciphertext) -> None:
     path = checkpoint_path(folder, number)
     path.parent.mkdir(exist_ok=True)
-    write_durably(path, chain([MAGIC], model.parts()))
+    write_durably(path, chain([MAGIC], model.parts))
 
 
 def load_checkpoint(folder: Path, checkpoint: Checkpoint) -> Ciphertext:
@@ -29,7 +29,7 @@ def load_checkpoint(folder: Path, checkpoint: Checkpoint) -> Ciphertext:
         content = path.read_bytes()
         if not content.startswith(MAGIC):
             raise ValueError("it is no checkpoint, or one of a later release")
-        model = Ciphertext.from_parts([memoryview(content)[len(MAGIC) :]])
+        model = Ciphertext.of(split(memoryview(content)[len(MAGIC) :]))
         if model.digest != checkpoint.digest:
             raise ValueError("it is not the one that the ledger records")
     except (FileNotFoundError, ValueError) as error:

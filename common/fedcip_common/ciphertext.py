@@ -3,29 +3,41 @@
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 from typing import Self
 
 from fedcip_common import keys
 
 Blob = bytes | memoryview
-PART_BYTES = 5_000_000
+PART_BLOCKS = 11
+"""Under 5 MB of a model, which Flower moves in one piece."""
 _LENGTH = struct.Struct("<I")
 
 
 @dataclass(frozen=True)
 class Ciphertext:
-    blocks: list[Blob] = field(repr=False)
+    parts: list[bytes] = field(repr=False)
+    """Blocks, each after its length, as they are sent and stored."""
     block_digests: list[bytes] = field(repr=False)
 
     @classmethod
     def of(cls, blocks: Iterable[Blob]) -> Self:
-        listed = list(blocks)
-        return cls(listed, [keys.digest(block) for block in listed])
+        remaining = iter(blocks)
+        return cls.from_parts(iter(lambda: _join(islice(remaining, PART_BLOCKS)), b""))
 
     @classmethod
-    def from_parts(cls, parts: Iterable[Blob]) -> Self:
+    def from_parts(cls, parts: Iterable[bytes]) -> Self:
         """Raises ValueError if a part is cut short."""
-        return cls.of(block for part in parts for block in _split(memoryview(part)))
+        listed, digests = [], list[bytes]()
+        for part in parts:
+            listed.append(part)
+            digests.extend(map(keys.digest, split(part)))
+        return cls(listed, digests)
+
+    @cached_property
+    def blocks(self) -> list[memoryview]:
+        return [block for part in self.parts for block in split(part)]
 
     @property
     def digest(self) -> bytes:
@@ -34,26 +46,31 @@ class Ciphertext:
     @property
     def size(self) -> int:
         """In bytes, as sent or stored."""
-        return sum(_LENGTH.size + len(block) for block in self.blocks)
+        return sum(map(len, self.parts))
 
     def replaced(self, changes: Mapping[int, Blob]) -> Self:
-        blocks, digests = self.blocks.copy(), self.block_digests.copy()
+        """Parts without a change are shared, so a delivery costs no copy of the model."""
+        parts, digests, first = [], self.block_digests.copy(), 0
+        for part in self.parts:
+            blocks = dict(enumerate(split(part), first))
+            first += len(blocks)
+            changed = not changes.keys().isdisjoint(blocks)
+            parts.append(_join(changes.get(*each) for each in blocks.items()) if changed else part)
         for number, block in changes.items():
-            blocks[number], digests[number] = block, keys.digest(block)
-        return type(self)(blocks, digests)
-
-    def parts(self) -> Iterator[bytes]:
-        """Blocks, each after its length, in parts of the size that Flower moves best."""
-        step = PART_BYTES // len(self.blocks[0])
-        for start in range(0, len(self.blocks), step):
-            blocks = self.blocks[start : start + step]
-            yield b"".join(piece for block in blocks for piece in (_LENGTH.pack(len(block)), block))
+            digests[number] = keys.digest(block)
+        return type(self)(parts, digests)
 
 
-def _split(part: memoryview) -> Iterator[memoryview]:
-    while part:
-        length = int.from_bytes(part[: _LENGTH.size], "little")
-        block, part = part[_LENGTH.size : _LENGTH.size + length], part[_LENGTH.size + length :]
+def _join(blocks: Iterable[Blob]) -> bytes:
+    return b"".join(piece for block in blocks for piece in (_LENGTH.pack(len(block)), block))
+
+
+def split(content: Blob) -> Iterator[memoryview]:
+    """The blocks in a part. Raises ValueError if it is cut short."""
+    rest = memoryview(content)
+    while rest:
+        length = int.from_bytes(rest[: _LENGTH.size], "little")
+        block, rest = rest[_LENGTH.size : _LENGTH.size + length], rest[_LENGTH.size + length :]
         if not 0 < length == len(block):
             raise ValueError("it is cut short")
         yield block

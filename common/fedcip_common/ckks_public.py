@@ -1,96 +1,59 @@
 """The half of CKKS that needs no key: parameters, encoding and addition. The server has this half only."""
 
-import os
-import threading
-import weakref
+import struct
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tenseal import sealapi
 
 from fedcip_common.ciphertext import Blob, Ciphertext
-from fedcip_common.layout import BLOCK, Integers
+from fedcip_common.layout import Integers
+from fedcip_common.packing import DEGREE, PRIMES, SCALE, pack
+from fedcip_common.seal_files import fields_of, framed, load, save
 
-PRIME_BITS = 60
-STEP = 2.0**21
-"""The scale of one grid step, which makes 2**45 for a value of 1."""
+_KEY_PRIME = 114_689
+"""SEAL keeps the last prime for switching keys. No ciphertext has it."""
 
 
 @cache
 def context() -> Any:
-    """Degree 4096 and one prime. SEAL itself refuses parameters below 128 bits of security."""
+    """SEAL itself refuses parameters below 128 bits of security."""
     parameters = sealapi.EncryptionParameters(sealapi.SCHEME_TYPE.CKKS)
-    parameters.set_poly_modulus_degree(BLOCK)
-    parameters.set_coeff_modulus(sealapi.CoeffModulus.Create(BLOCK, [PRIME_BITS]))
-    result = sealapi.SEALContext(parameters, False, sealapi.SEC_LEVEL_TYPE.TC128)
+    parameters.set_poly_modulus_degree(DEGREE)
+    parameters.set_coeff_modulus([sealapi.Modulus(prime) for prime in (*PRIMES, SCALE, _KEY_PRIME)])
+    result = sealapi.SEALContext(parameters, True, sealapi.SEC_LEVEL_TYPE.TC128)
     if not result.parameters_set():
         raise RuntimeError("SEAL refuses the CKKS parameters.")
     return result
 
 
 @cache
-def encoder() -> Any:
-    return sealapi.CKKSEncoder(context())
-
-
-@cache
-def _evaluator() -> Any:
+def evaluator() -> Any:
     return sealapi.Evaluator(context())
 
 
-class _Scratch:
-    """SEAL saves and loads by path only, so bytes pass through a file that lives in memory."""
-
-    def __init__(self) -> None:
-        self.descriptor = os.memfd_create("fedcip")
-        self.path = f"/proc/self/fd/{self.descriptor}"
-        weakref.finalize(self, os.close, self.descriptor)
-
-
-@cache
-def _scratch_of(process: int) -> threading.local:
-    return threading.local()
-
-
-def _scratch() -> _Scratch:
-    local = vars(_scratch_of(os.getpid()))
-    scratch: _Scratch = local.get("scratch") or local.setdefault("scratch", _Scratch())
-    return scratch
-
-
-def save(item: Any) -> bytes:
-    scratch = _scratch()
-    item.save(scratch.path)
-    return os.pread(scratch.descriptor, os.fstat(scratch.descriptor).st_size, 0)
-
-
-def load(item: Any, blob: Blob) -> Any:
-    """Fill a SEAL object from bytes. Raises ValueError if they are not one, under our parameters."""
-    scratch = _scratch()
-    os.ftruncate(scratch.descriptor, os.pwrite(scratch.descriptor, blob, 0))
-    try:
-        item.load(context(), scratch.path)
-    except (RuntimeError, IndexError) as error:
-        raise ValueError(str(error)) from error
-    return item
-
-
 def load_block(blob: Blob) -> Any:
-    block = load(sealapi.Ciphertext(), blob)
-    if block.size() != 2 or block.scale != STEP or not block.is_ntt_form():
+    block = load(sealapi.Ciphertext(), context(), *framed(fields_of(blob)))
+    form = block.size(), block.scale, block.parms_id(), block.is_ntt_form()
+    if form != (2, SCALE, context().first_parms_id(), True):
         raise ValueError("it is not a ciphertext of this scheme")
     return block
 
 
+def plaintext_of(rows: NDArray[np.int64]) -> Any:
+    """The multiple of SCALE that has these residues, in SEAL's own NTT form."""
+    count = rows.size + DEGREE
+    residues = framed(struct.pack("<Q", count), rows.data.cast("B"), bytes(8 * DEGREE))
+    fields = struct.pack("<4QQd", *context().first_parms_id(), count, SCALE)
+    return load(sealapi.Plaintext(), context(), *framed(fields, *residues))
+
+
 def encode(values: Integers) -> Any:
-    """Up to a block of grid values, in the real and the imaginary parts of the slots by turns."""
-    padded = np.zeros(BLOCK)
-    padded[: values.size] = values
-    plaintext = sealapi.Plaintext()
-    encoder().encode(padded.view(np.complex128).tolist(), STEP, plaintext)
-    return plaintext
+    """Up to a block of grid values. Raises OverflowError if one is too large."""
+    return plaintext_of(pack(values))
 
 
 def add_plain(model: Ciphertext, additions: Mapping[int, Integers]) -> Ciphertext:
@@ -98,14 +61,14 @@ def add_plain(model: Ciphertext, additions: Mapping[int, Integers]) -> Ciphertex
     changes = {}
     for number, values in additions.items():
         block = load_block(model.blocks[number])
-        _evaluator().add_plain_inplace(block, encode(values))
+        evaluator().add_plain_inplace(block, encode(values))
         changes[number] = save(block)
     return model.replaced(changes)
 
 
 def is_secret_key(blob: bytes) -> bool:
     try:
-        load(sealapi.SecretKey(), blob)
+        load(sealapi.SecretKey(), context(), blob)
     except ValueError:
         return False
     return True
@@ -124,10 +87,10 @@ class Sum:
         for number, blob in enumerate(upload.blocks):
             try:
                 total = load_block(blob)
-                _evaluator().add_inplace(total, self._blocks[number])
+                evaluator().add_inplace(total, self._blocks[number])
             except (ValueError, RuntimeError) as error:
                 for added in range(number):  # Arithmetic modulo the prime is exact, so this undoes it.
-                    _evaluator().sub_inplace(self._blocks[added], load_block(upload.blocks[added]))
+                    evaluator().sub_inplace(self._blocks[added], load_block(upload.blocks[added]))
                 raise ValueError(str(error)) from error
             self._blocks[number] = total
 

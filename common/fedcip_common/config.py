@@ -17,7 +17,7 @@ OWN_NAME = "{client}"
 """In a path, it stands for each client's name."""
 MAX_CLIENTS = 10_000
 MAX_ADDITIONS = 200_000
-"""CKKS noise grows with each upload added. After this many it is still far below half a grid step."""
+"""CKKS noise grows with each upload added. After this many it is still far too small to move a value."""
 
 
 def check_name(name: str) -> str:

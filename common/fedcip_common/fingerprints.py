@@ -13,9 +13,9 @@ from fedcip_common.layout import BLOCK, Floats, Integers, Layout, Tensor
 TRAINING_STRENGTH = 0.1
 FINAL_STRENGTH = 0.2
 """The pattern's RMS, as a share of its layer's."""
-MAX_BLOCKS = 256
+MAX_BLOCKS = 22
 LEVELS_PER_OCTAVE = 4
-LOWEST_RMS = 2.0**-16
+LOWEST_RMS = 2.0**-14
 """As a share of the tensor's scale. It keeps the pattern of a layer of zeros some grid steps wide."""
 PATTERN_SD = sqrt((256**2 - 1) / 12)
 
@@ -75,7 +75,7 @@ class Fingerprints:
         """What to add to each block, in grid steps."""
         # The fine part fills the gaps between the 256 coarse values, so that a client sees no lattice.
         fine = keys.stream(self._pattern_key("fine", client, checkpoint), 2 * self.size).view("<u2")
-        uniform = (self.coarse(client, checkpoint) + (fine + 0.5) / 2**16) / 128 - 1
+        coarse = self.coarse(client, checkpoint)
         strength = FINAL_STRENGTH if checkpoint is None else TRAINING_STRENGTH
         amplitudes = {
             tensor.name: sqrt(3) * strength * 2 ** (level / LEVELS_PER_OCTAVE) / tensor.step
@@ -84,10 +84,9 @@ class Fingerprints:
         blocks: dict[int, Integers] = {}
         for run, part in self._parts():
             number, offset = divmod(run.start, BLOCK)
+            uniform = (coarse[part] + (fine[part] + 0.5) / 2**16) / 128 - 1
             block = blocks.setdefault(number, np.zeros(BLOCK, np.int64))
-            block[offset : offset + run.stop - run.start] = np.rint(
-                uniform[part] * amplitudes[run.tensor.name]
-            )
+            block[offset : offset + uniform.size] = np.rint(uniform * amplitudes[run.tensor.name])
         return blocks
 
     def gather(self, weights: Mapping[str, Floats]) -> Floats:

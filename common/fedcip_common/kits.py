@@ -126,4 +126,5 @@ def write_local_settings(folder: Path, settings: LocalSettings) -> None:
 
 def client_folders(federation: Path) -> list[Path]:
     """The client kits in a folder that `fedcip init` made."""
-    return sorted(path for path in (federation / "clients").iterdir() if not path.name.startswith("."))
+    paths = (path for path in (federation / "clients").iterdir() if not path.name.startswith("."))
+    return sorted(paths, key=str)  # Comparing paths is slow, and a simulation asks for each message.

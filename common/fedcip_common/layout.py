@@ -1,7 +1,8 @@
 """How a model's tensors are packed end to end on a fixed-point grid.
 
 A *position* is an index into that packing. Tensors that stay with the clients (frozen parameters, integer
-buffers and second names of tied weights) have no positions.
+buffers and second names of tied weights) have no positions. A *wide* tensor has a second position for each
+value, after all the tensors, which holds what its step leaves over.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,11 +15,15 @@ from numpy.typing import NDArray
 
 from fedcip_common.schema import Schema
 
-GRID_BITS = 24
-VALUE_BITS = 11
+GRID_BITS = 20
+VALUE_BITS = 8
 """A value may be as large as 2**VALUE_BITS times its tensor's scale."""
-BLOCK = 4096
+REMAINDER_BITS = 12
+"""The extra precision of a wide tensor. Remainders of this size can be added MAX_ADDITIONS times."""
+BLOCK = 6 * 8191
 """The number of positions in one ciphertext."""
+CHUNK = 2**16
+"""So many values at a time stay in the processor's cache."""
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -34,6 +39,7 @@ class Tensor(Schema):
     """A carrier is a parameter that holds marks and fingerprints; a statistic is a floating-point buffer."""
     exponent: int = 0
     """The tensor's public scale is 2**exponent."""
+    wide: bool = False
     tied_to: str | None = None
 
     @property
@@ -44,6 +50,11 @@ class Tensor(Schema):
     def step(self) -> float:
         """The distance between two values on this tensor's grid."""
         return 2.0 ** (self.exponent - GRID_BITS)
+
+    @property
+    def precision(self) -> float:
+        """The step, or the finer one of a wide tensor's remainders."""
+        return self.step / 2**REMAINDER_BITS if self.wide else self.step
 
     @property
     def limit(self) -> float:
@@ -67,15 +78,22 @@ class Layout(Schema):
     @cached_property
     def spans(self) -> dict[str, slice]:
         """The positions of each tensor that travels."""
-        spans, start = {}, 0
-        for tensor in self.packed:
-            spans[tensor.name] = slice(start, start + tensor.size)
-            start += tensor.size
-        return spans
+        return _end_to_end(self.packed, 0)
+
+    @cached_property
+    def remainders(self) -> dict[str, slice]:
+        """The second positions of each wide tensor."""
+        return _end_to_end((tensor for tensor in self.packed if tensor.wide), self.values)
+
+    @property
+    def values(self) -> int:
+        """How many values travel."""
+        return sum(tensor.size for tensor in self.packed)
 
     @property
     def size(self) -> int:
-        return sum(tensor.size for tensor in self.packed)
+        """The number of positions."""
+        return self.values + sum(tensor.size for tensor in self.packed if tensor.wide)
 
     @property
     def blocks(self) -> int:
@@ -101,19 +119,55 @@ class Layout(Schema):
         return values
 
     def to_grid(self, weights: Mapping[str, NDArray[np.floating]]) -> Integers:
-        """Pack the tensors that travel, in grid steps.
-
-        Rounding is towards zero, so that a sum of rounded updates cannot take a variance below zero.
-        """
+        """Pack the tensors that travel, in grid steps."""
         grid = np.empty(self.size, np.int64)
         for tensor in self.packed:
-            grid[self.spans[tensor.name]] = weights[tensor.name].reshape(-1) / tensor.step
+            self._put(grid, tensor, weights[tensor.name])
+        return grid
+
+    def change_to_grid(
+        self, before: Weights, after: Weights, share: float, rng: np.random.Generator
+    ) -> Integers:
+        """Pack `share * (after - before)`.
+
+        In a large cohort that is often less than a step. So it is rounded up or down at random, with the
+        chances that make it right on average. Wide tensors have the precision to do without.
+        """
+        grid, dither = np.empty(self.size, np.int64), rng.random(CHUNK, np.float32)
+        for tensor in self.packed:
+            old, new = before[tensor.name].reshape(-1), after[tensor.name].reshape(-1)
+            if tensor.wide:
+                self._put(grid, tensor, share * np.subtract(new, old, dtype=np.float64))
+                continue
+            steps, factor = grid[self.spans[tensor.name]], np.float32(share / tensor.step)
+            for start in range(0, tensor.size, CHUNK):
+                part = slice(start, start + CHUNK)
+                change = new[part] - old[part]
+                change *= factor
+                change += dither[: change.size]
+                steps[part] = np.floor(change, out=change)
         return grid
 
     def from_grid(self, grid: Integers) -> Weights:
-        return {
-            tensor.name: (grid[self.spans[tensor.name]].astype(np.float32) * np.float32(tensor.step)).reshape(
+        weights = {}
+        for tensor in self.packed:
+            steps = grid[self.spans[tensor.name]]
+            if tensor.wide:
+                steps = (steps << REMAINDER_BITS) + grid[self.remainders[tensor.name]]
+            weights[tensor.name] = np.multiply(steps, tensor.precision, dtype=np.float32).reshape(
                 tensor.shape
             )
-            for tensor in self.packed
-        }
+        return weights
+
+    def _put(self, grid: Integers, tensor: Tensor, values: NDArray[np.floating]) -> None:
+        """Rounding is towards zero, so that a sum of rounded updates cannot take a variance below zero."""
+        steps = values.reshape(-1) / tensor.step
+        if tensor.wide:
+            fine = np.trunc(steps * 2**REMAINDER_BITS)
+            steps = np.rint(fine / 2**REMAINDER_BITS)
+            grid[self.remainders[tensor.name]] = fine - steps * 2**REMAINDER_BITS
+        grid[self.spans[tensor.name]] = steps
+
+
+def _end_to_end(tensors: Iterable[Tensor], start: int) -> dict[str, slice]:
+    return {tensor.name: slice(start, start := start + tensor.size) for tensor in tensors}

@@ -16,7 +16,7 @@ def pack(header: bytes, ciphertext: Ciphertext | None = None) -> RecordDict:
         content["ciphertext"] = ArrayRecord(
             {
                 f"{number:06}": Array(dtype="uint8", shape=(len(part),), stype="ckks.tenseal", data=part)
-                for number, part in enumerate(ciphertext.parts())
+                for number, part in enumerate(ciphertext.parts)
             }
         )
     return content

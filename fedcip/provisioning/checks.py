@@ -69,7 +69,7 @@ def values_out_of_range(layout: Layout, weights: Weights) -> Iterator[str]:
             yield f"{tensor.name} holds NaN or infinity, which cannot be encrypted."
         elif tensor.role == "statistic" or sizes.max() <= 1:
             continue
-        elif sizes.max() > LARGEST_PARAMETER or np.median(sizes[sizes > 0]) < FEWEST_STEPS * tensor.step:
+        elif sizes.max() > LARGEST_PARAMETER or np.median(sizes[sizes > 0]) < FEWEST_STEPS * tensor.precision:
             yield (
                 f"{tensor.name} has values up to {sizes.max():.3g}, out of the range in which it can be "
                 "encrypted precisely. Rescale it or freeze it."

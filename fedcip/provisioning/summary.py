@@ -10,7 +10,7 @@ def summarise(blueprint: Blueprint) -> str:
     staying = sum(tensor.size for tensor in layout.tensors if tensor.role == "fixed")
     carriers = [tensor.name for tensor in layout.carriers]
     lines = [
-        f"The model can be protected. {layout.size:,} values travel, and {staying:,} stay with the clients.",
+        f"The model can be protected. {layout.values:,} values travel and {staying:,} stay with the clients.",
         f"Carriers: {layout.carrier_size:,} weights in {listed(carriers, 5)}.",
         f"Marks: {marks.bits} bits for each client, with room for {marks.regions:,} members.",
     ]

@@ -90,7 +90,12 @@ class EncryptedFedAvg(Strategy):
                 for name in present
             ]
         )
-        return (self._deliver(name, checkpoint, (server_round, share[name])) for name in present)
+
+        def deliveries() -> Iterator[Message]:
+            yield from (self._deliver(name, checkpoint, (server_round, share[name])) for name in present)
+            self._loaded = None  # The sum has its own copy, and the uploads need the room.
+
+        return deliveries()
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, MetricRecord]:
         """Sum the uploads one at a time, and make the result the next checkpoint."""

@@ -60,7 +60,7 @@ def test_a_bfloat16_model_learns_and_stays_bfloat16(tmp_path):
 
 def test_only_adapters_travel_and_a_merged_copy_is_named(tmp_path):
     federation = trained(tmp_path, model=own.with_lora, bits=48)
-    assert owner(tmp_path).terms.layout.size == 8 * (64 + 3 * 256) + 2570
+    assert owner(tmp_path).terms.layout.values == 8 * (64 + 3 * 256) + 2570
     state = safetensors.torch.load_file(federation.final_copy("client-02"))
 
     def merged(change):

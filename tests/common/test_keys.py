@@ -51,9 +51,9 @@ def test_known_answers():
         "commitment": "18212fded783f9d0",
         "regions": "0875251e2c86999a",
         "bits": "6238bd3651cfe041",
-        "blocks": "89356ad70c8bf5c2",
-        "training": "85f68e5d4af4371b",
-        "final": "610027811debf847",
+        "blocks": "d3f518a1b17cf853",
+        "training": "792e59b1731330e6",
+        "final": "7039e5a65f63579c",
     }
 
 

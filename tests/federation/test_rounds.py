@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import numpy as np
@@ -13,7 +14,7 @@ from fedcip_common.checkpoints import load_checkpoint
 from fedcip_common.ckks_secret import CkksKey
 from fedcip_common.fingerprints import rms
 from fedcip_common.kits import ClientSecrets, open_kit
-from fedcip_common.layout import BLOCK
+from fedcip_common.layout import CHUNK, REMAINDER_BITS
 from fedcip_common.progress import read_metrics
 from fedcip_tracer.evidence import open_evidence
 from tests.support import models
@@ -32,13 +33,17 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
     folder = make(tmp_path, task={"model": model, "partition": "dirichlet", "concentration": 5})
     kit, train, pairs = owner(folder), training.train, []
     layout, key = kit.terms.layout, CkksKey(kit.secrets.ckks_key)
+    wide = np.concatenate([np.full(tensor.size, tensor.wide) for tensor in layout.packed])
     steps = np.concatenate([np.full(tensor.size, tensor.step) for tensor in layout.packed])
+    steps[wide] /= 2**REMAINDER_BITS
     expected = np.rint(flat(safetensors.numpy.load_file(kit.folder / "initial.safetensors"), layout) / steps)
 
     def watched(model, *arguments):
         before = flat(weights_of(model, layout), layout)
         train(model, *arguments)
-        pairs.append(flat(weights_of(model, layout), layout) - before)
+        dither = copy.deepcopy(arguments[2]).random(CHUNK, np.float32)
+        dither = np.concatenate([np.resize(dither, tensor.size) for tensor in layout.packed])
+        pairs.append((flat(weights_of(model, layout), layout) - before, dither))
 
     def add_to_reference(name, request, respond):
         reply = respond(request)
@@ -46,7 +51,9 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
             so_far = history(folder)
             samples = {each: so_far.joined[each].samples for each in so_far.cohorts[(number + 1) // 2].drawn}
             assert max(samples.values()) <= sum(samples.values()) / 2
-            update = np.trunc(samples[name] / sum(samples.values()) * pairs.pop() / steps)
+            share, (change, dither) = samples[name] / sum(samples.values()), pairs.pop()
+            at_random = np.floor(change.astype("f4") * (share / steps).astype("f4") + dither)
+            update = np.where(wide, np.trunc(share * change / steps), at_random)
             marked = region_of(folder, name).positions
             update[marked] = key.decrypt(opened(reply)[1], layout.size)[marked]
             expected[:] += update
@@ -55,7 +62,9 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
     monkeypatch.setattr(training, "train", watched)
     run(folder, add_to_reference)
     last = load_checkpoint(folder / "server", history(folder).head)
-    assert np.array_equal(key.decrypt(last, layout.size), expected)
+    total, remainders = np.split(key.decrypt(last, layout.size), [layout.values])
+    total[wide] = total[wide] * 2**REMAINDER_BITS + remainders
+    assert np.array_equal(total, expected)
     assert any(tensor.role == "statistic" for tensor in layout.packed) == (model == "cnn-bn")
 
 
@@ -89,11 +98,11 @@ def test_each_delivery_and_its_checkpoint_are_on_disk_before_it_is_sent(tmp_path
 
 
 def test_the_model_learns_and_the_metrics_say_so(federation):
-    metrics, positions = read_metrics(federation / "server"), owner(federation).terms.layout.blocks * BLOCK
+    metrics, values = read_metrics(federation / "server"), owner(federation).terms.layout.values
     assert [each.round for each in metrics] == [*range(1, 9), None]
     assert metrics[0].accuracy < 0.3 and metrics[-1].accuracy > 0.5
     assert metrics[1].wmdacc == metrics[-1].wmdacc == 1
-    assert metrics[3].bytes_up / 5 / positions <= 8.5 and metrics[3].bytes_down / 5 / positions <= 16.5
+    assert metrics[3].bytes_up / 5 / values <= 8.5 and metrics[3].bytes_down / 5 / values <= 16.5
 
 
 def test_marks_land_at_full_strength_in_a_cohort_of_fifty_unequal_clients(tmp_path):
@@ -121,7 +130,7 @@ def test_the_published_equations_are_applied_as_they_stand(tmp_path):
     )
     for is_new, marked in ((True, new + 0.5 * (bits - np.sign(new))), (False, 0.05 * bits)):
         update = layout.gather(
-            layout.from_grid(region.update(before, after, 0.25, 2, is_new)), region.positions
+            layout.from_grid(region.update(before, after, 0.25, 2, is_new, rng)), region.positions
         )
         assert update == pytest.approx(0.25 * (marked - old), abs=1e-6)
 

@@ -18,6 +18,8 @@ from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.ckks_secret import CkksKey, OffGridError
 from fedcip_common.errors import InputError
 from fedcip_common.kits import ClientSecrets, client_folders, open_kit
+from fedcip_common.layout import GRID_BITS
+from fedcip_common.packing import pack
 from tests.support.federations import TINY, history, make, owner, run
 from tests.support.models import Indiscreet
 from tests.support.tampering import opened, round_of
@@ -34,18 +36,18 @@ class Scanner:
         ]
         values = np.concatenate([tensor.ravel() for tensor in tensors])
         values = values[np.abs(values) > 1e-3]
-        grid = np.rint(values * 2.0**24)
+        grid = np.rint(values * 2.0**GRID_BITS)
         pairs = [np.stack([each[:-1], each[1:]], 1) for each in (values.astype("<f4"), grid.astype("<i4"))]
-        singles = [values.astype("<f8"), grid.astype("<i8")]
+        singles = [values.astype("<f8")]
         self.words = np.unique(np.concatenate([each.view("<u8").ravel() for each in pairs + singles]))
         written = np.round(values.astype(float), 4).tolist()
         self.written = set(zip(written, written[1:], written[2:], strict=False))
 
     def finds(self, content):
         numbers = [round(float(each), 4) for each in re.findall(rb"-?0\.\d{4,}", content)]
-        windows = np.concatenate(
-            [np.frombuffer(content[shift:], "<u8", len(content[shift:]) // 8) for shift in range(8)]
-        )
+        words = [np.frombuffer(content[shift:], "<u8", len(content[shift:]) // 8) for shift in range(8)]
+        # Whole numbers of 64 bits count in pairs. Alone, a residue of the smallest prime looks like one.
+        windows = np.concatenate(words + [each[:-1] & 0xFFFFFFFF | each[1:] << 32 for each in words])
         nearest = self.words[np.minimum(np.searchsorted(self.words, windows), self.words.size - 1)]
         return (
             any(secret in content for secret in self.secrets)
@@ -100,6 +102,8 @@ def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_pa
 
     for planted in ("client.log", "model.safetensors", "kit.json"):
         assert scanner.finds((folder / "clients" / "client-02" / planted).read_bytes()), planted
+    grid = layout.to_grid(safetensors.numpy.load_file(folder / "owner" / "initial.safetensors"))
+    assert scanner.finds(grid.tobytes()) and scanner.finds(pack(grid).tobytes())
     on_the_wire = [message_to_proto(message).SerializeToString() for message in messages]
     app = [path.read_bytes() for path in (folder / "app").iterdir()]
     assert not any(map(scanner.finds, [*on_the_wire, *files, *app, "".join(said).encode()]))

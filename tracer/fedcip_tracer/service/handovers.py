@@ -22,7 +22,7 @@ from fedcip_tracer.suspect.limits import MIB, require
 
 CITED_FILE = "cited"
 MAX_LEDGER_BYTES = 256 * MIB
-MAX_CHECKPOINT_BYTES_PER_BLOCK = 2**17
+MAX_CHECKPOINT_BYTES_PER_BLOCK = 2**20
 
 Place = Callable[[Path, Path], object]
 """Copies or moves a file."""

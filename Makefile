@@ -33,3 +33,12 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 .PHONY: e2e
 e2e: $(VENV)/.installed-dev
 	$(BIN)/pytest -v -m 'e2e or not e2e' tests/deployment/test_compose_up.py tests/deployment/test_faults.py
+
+.PHONY: bench
+bench: $(VENV)/.installed .venv-flare/.installed
+	$(BIN)/python -m benchmarks.speed $(BENCH)
+
+.venv-flare/.installed:
+	$(PYTHON) -m venv .venv-flare
+	.venv-flare/bin/python -m pip install --quiet nvflare==2.9.0 tenseal==0.3.18
+	touch $@

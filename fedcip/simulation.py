@@ -5,7 +5,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,6 +51,16 @@ def simulate(config: Config, out: Path, say: Say = print, verbose: bool = False)
 
 
 def _run(config: Config, out: Path, lock: int, say: Say, log: BinaryIO) -> str | None:
+    with superlink(log, [lock]) as start:
+        control, run = start(app_bundle(str(out.resolve())), resources(config, out))
+        return _follow(control, run, out / "server", config.federation.rounds, say)
+
+
+@contextmanager
+def superlink(
+    log: BinaryIO, locks: Sequence[int] = ()
+) -> Iterator[Callable[[bytes, SimulationConfig], tuple[Control, int]]]:
+    """Yields what starts a run. The SuperLink comes up while the caller prepares one."""
     # Ray keeps sockets here, and a socket's path may have 107 bytes at most.
     home = Path(tempfile.mkdtemp(prefix="fedcip-", dir="/tmp"))
     port = free_port()
@@ -57,15 +68,19 @@ def _run(config: Config, out: Path, lock: int, say: Say, log: BinaryIO) -> str |
     environment = flower_environment() | private_environment(home) | {"RAY_TMPDIR": str(home)}
     environment.pop("RAY_ADDRESS", None)
     prepare_home(home)
-    with kept(command, environment, log, scratch=home, locks=[lock]) as keeper:
-        resources, control = _resources(config, out), Control(port)
+
+    def start(bundle: bytes, simulation: SimulationConfig) -> tuple[Control, int]:
+        control = Control(port)
         control.wait_until_up(lambda: keeper.poll() is None)
-        run = control.start_run(app_bundle(str(out.resolve())), resources)
+        run = control.start_run(bundle, simulation)
         threading.Thread(target=_copy_logs, args=(control, run, log), daemon=True).start()
-        return _follow(control, run, out / "server", config.federation.rounds, say)
+        return control, run
+
+    with kept(command, environment, log, scratch=home, locks=locks) as keeper:
+        yield start
 
 
-def _resources(config: Config, out: Path) -> SimulationConfig:
+def resources(config: Config, out: Path) -> SimulationConfig:
     """As many clients at once as there are cores, up to a cohort. They share the GPUs evenly."""
     nodes, cores = len(client_folders(out)), len(os.sched_getaffinity(0))
     workers, gpus = min(cores, cohort_size(config.federation.fraction, nodes)), 0

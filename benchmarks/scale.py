@@ -1,0 +1,76 @@
+"""How cost grows with the model and the cohort, and the largest runs that one machine takes.
+
+python -m benchmarks.scale [linear] [clients] [large] [memory]
+"""
+
+import argparse
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks import deployment
+from benchmarks.untrained import configure, medians, time_rounds
+from fedcip.simulation import simulate
+from fedcip_common.progress import read_metrics
+from tests.support import federations
+
+
+def linear():
+    print(f"| Values | Cohort | CPU s | ns for each value and client |\n{'|---' * 4}|")
+    for millions, cohort in ((2, 5), (20, 5), (2, 50)):
+        layout, costs = time_rounds(f"benchmarks.deep:m{millions}", cohort, cohort, 1)
+        cpu = medians(costs)["cpu"]
+        print(f"| {layout.values:,} | {cohort} | {cpu:.1f} | {1e9 * cpu / layout.values / cohort:.0f} |")
+
+
+def clients():
+    task = {"dataset": "fashion-mnist", "data-dir": "/usr/share/datasets/fashion-mnist"}
+    federation = {"clients": 1000, "fraction": 0.05, "rounds": 3}
+    with tempfile.TemporaryDirectory() as scratch:
+        config = federations.config({"task": task, "federation": federation, "training": {"device": "cpu"}})
+        on_the_engine(config, Path(scratch, "run"))
+
+
+def large():
+    with tempfile.TemporaryDirectory() as scratch:
+        on_the_engine(configure(Path(scratch), "benchmarks.deep:m100", 3, 3, 1), Path(scratch, "run"))
+
+
+def memory():
+    """The ServerApp has a process of its own only in a deployment."""
+    deployment.measure("benchmarks.deep:m40", clients=3, rounds=2)
+
+
+def on_the_engine(config, folder):
+    began, done, cpu, peak = time.monotonic(), threading.Event(), {}, [0]
+
+    def watch():
+        while not done.wait(0.5):
+            total = 0
+            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    cpu[process.pid] = sum(process.cpu_times()[:2])
+                    total += process.memory_info().rss
+            peak[0] = max(peak[0], total)
+
+    threading.Thread(target=watch, daemon=True).start()
+    simulate(config, folder, lambda line: print(f"{time.monotonic() - began:6.1f} s  {line}", flush=True))
+    done.set()
+    assert all(each.applied and not each.faults for each in read_metrics(folder / "server"))
+    print(
+        f"{time.monotonic() - began:.0f} s, {sum(cpu.values()):.0f} CPU s, at most {peak[0] / 1e9:.1f} GB "
+        f"in all processes, at a load of {os.getloadavg()[0]:.1f}"
+    )
+
+
+if __name__ == "__main__":
+    runs = {each.__name__: each for each in (linear, clients, large, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", default=list(runs))
+    for name in parser.parse_args().runs:
+        runs[name]()

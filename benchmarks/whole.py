@@ -1,0 +1,133 @@
+"""Whole runs of FedCIP, of Flower's FedAvg in plaintext and of its SecAgg+, with the same training.
+
+python -m benchmarks.whole [simulated] [deployed]
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+from flwr.cli.build import build_fab_from_files
+
+from fedcip.control import LOOPBACK, Control, flower_environment, free_port
+from fedcip.keeper import kept
+from fedcip.provisioning import provision
+from fedcip.provisioning.flower_app import app_manifest
+from fedcip.simulation import resources, superlink
+from fedcip_common.offline import prepare_home, private_environment
+from fedcip_common.progress import read_metrics
+from tests.deployment.support import REPOSITORY, stage_for
+from tests.support import federations
+
+STOCK = {"Plaintext FedAvg": "plaintext", "SecAgg+": "secagg"}
+
+
+def stock_bundle(kind, folder):
+    manifest = tomllib.loads(app_manifest(str(folder)).decode())
+    manifest["tool"]["flwr"]["app"]["components"] = {
+        f"{role}app": f"benchmarks.stock_flower:{kind}_{role}" for role in ("server", "client")
+    }
+    return build_fab_from_files({"pyproject.toml": tomli_w.dumps(manifest).encode()})[0]
+
+
+def run_stock(link, kind, folder, config):
+    """The seconds until the last round's end, those of each round but the first, and the last accuracy."""
+    notes, began = folder / "rounds.jsonl", time.time()
+    notes.write_text("")
+    with (folder / "stock.log").open("w+b", buffering=0) as log, link(log) as start:
+        control, run = start(stock_bundle(kind, folder), resources(config, folder))
+        for tick in itertools.count(1):
+            ended = tick % 20 == 0 and control.outcome(run)
+            if notes.read_text().count("\n") == config.federation.rounds:
+                break
+            assert not ended, Path(log.name).read_text()[-4000:]
+            time.sleep(0.1)
+    rounds = list(map(json.loads, notes.read_text().splitlines()))
+    return time.time() - began, np.diff([each["time"] for each in rounds]), rounds[-1]["accuracy"]
+
+
+def our_rounds(server):
+    *rounds, _ = read_metrics(server)
+    assert all(each.applied and not each.faults for each in rounds)
+    return [each.seconds for each in rounds[1:]], rounds[-1].accuracy
+
+
+def row(name, whole, rounds, accuracy):
+    print(f"| {name} | {whole:.1f} | {np.median(rounds):.2f} | {accuracy:.1%} | {os.getloadavg()[0]:.1f} |")
+
+
+def simulated(arguments, root):
+    """The defaults are the paper's setting: 10 clients, 5 a round, 2 epochs."""
+    task = {"model": arguments.model, "dataset": arguments.dataset, "data-dir": arguments.data_dir}
+    tables = {"task": task, "federation": {"rounds": arguments.rounds}, "training": {"device": "cpu"}}
+    (root / "federation.toml").write_text(tomli_w.dumps(tables))
+    began, folder = time.time(), root / "run"
+    command = [sys.executable, "-m", "fedcip", "simulate", root / "federation.toml", "--out", folder]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    row("FedCIP", time.time() - began, *our_rounds(folder / "server"))
+    for name, kind in STOCK.items():
+        row(name, *run_stock(superlink, kind, folder, federations.config(tables)))
+
+
+def deployed(arguments, root):
+    """Three clients on the digits, which train in no time. Only FedCIP has TLS and a proxy to pay for."""
+    tables = {
+        "task": {"model": arguments.model},
+        "federation": {"clients": 3, "fraction": 1.0, "rounds": arguments.rounds},
+        "training": {"epochs": 1, "device": "cpu"},
+    }
+    with stage_for(root, **tables) as stage:
+        began = time.time()
+        stage.up("proxy", "server", *stage.clients)
+        assert stage.wait_for_exit("server") == [0]
+        row("FedCIP", time.time() - began, *our_rounds(stage.volume("server")))
+    config, folder = federations.config(tables), root / "stock"
+    provision(config, folder)
+    for name, kind in STOCK.items():
+        row(name, *run_stock(lambda log, home=root / kind: real_link(log, home, 3), kind, folder, config))
+
+
+@contextmanager
+def real_link(log, home, nodes):
+    """A SuperLink on SQLite and SuperNodes on loopback, as Flower ships them."""
+    prepare_home(home)
+    environment, port = flower_environment() | private_environment(home), free_port()
+    local = ["--insecure", "--host", LOOPBACK, "--port"]
+    with ExitStack() as stack:
+
+        def launch(*command):
+            return stack.enter_context(kept(list(map(str, command)), environment, log))
+
+        link, control = launch("flower-superlink", *local, port, "--database", home / "db"), Control(port)
+        control.wait_until_up(lambda: link.poll() is None)
+        for index in range(nodes):
+            identity = ["--superlink", f"{LOOPBACK}:{port}", "--node-config", f"partition-id={index}"]
+            launch("flower-supernode", *local, free_port(), *identity)
+        yield lambda bundle, _: (control, control.start_run(bundle))
+
+
+if __name__ == "__main__":
+    runs = {each.__name__: each for each in (simulated, deployed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", default=list(runs))
+    parser.add_argument("--model", default="cnn")
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--dataset", default="fashion-mnist")
+    parser.add_argument("--data-dir", default="/usr/share/datasets/fashion-mnist")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(REPOSITORY)]))
+    for each in options.runs:
+        print(f"\n| {each.capitalize()} | Whole run, s | A later round, s | Accuracy | Load |\n{'|---' * 5}|")
+        with tempfile.TemporaryDirectory() as scratch:
+            runs[each](options, Path(scratch))

@@ -43,9 +43,9 @@ services:
     environment:
       FEDCIP_CONFIG: |
         [task]
-        model = "mlp"
         dataset = "digits"
         import-path = []
+        model = "mlp"
 
         [federation]
         clients = [

@@ -2,12 +2,13 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import jinja2
 import tomli_w
 
-from fedcip_common.config import BUILT_IN_DATA, Config, split_address
+from fedcip_common.config import BUILT_IN_DATA, OWN_NAME, Config, split_address
 from fedcip_common.errors import InputError
 
 FILES = ("compose.yaml", "compose.gpu.yaml")
@@ -40,7 +41,7 @@ def write_compose_files(config: Config, out: Path, source: Path) -> None:
         "source": os.path.relpath(source.resolve(), out.resolve()),
         "config": tomli_w.dumps(mounted.model_dump(mode="json", exclude_unset=True, exclude_none=True)),
         "clients": client_services(config),
-        "mounts": mounts,
+        "mounts": lambda names: _mounts_of(names, mounts),
         "published": f"127.0.0.1:{port}" if host in ("localhost", "127.0.0.1") else port,
     }
     out.mkdir(parents=True, exist_ok=True)
@@ -53,15 +54,26 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
+def _mounts_of(names: Iterable[str], mounts: dict[str, str]) -> dict[str, str]:
+    """Where a path has a client's name in it, each client mounts only its own."""
+    return {
+        target.replace(OWN_NAME, name): path.replace(OWN_NAME, name)
+        for name in names
+        for target, path in mounts.items()
+    }
+
+
 def _as_mounted(config: Config) -> tuple[Config, dict[str, str]]:
     """The config as a container sees it, and for each of its paths there the one on this host."""
     task, mounts = config.task, dict[str, str]()
 
     def mount(setting: str, path: str) -> str:
-        if not Path(path).exists():
-            raise InputError(f"task.{setting}: there is nothing at {path}.")
-        target = f"/mnt/{len(mounts)}/{Path(path).name}"
+        folder = f"{len(mounts)}/{OWN_NAME}" if OWN_NAME in path else len(mounts)
+        target = f"/mnt/{folder}/{Path(path).name}"
         mounts[target] = path
+        for each in _mounts_of(config.federation.clients, {target: path}).values():
+            if not Path(each).exists():
+                raise InputError(f"task.{setting}: there is nothing at {each}.")
         return target
 
     paths: dict[str, object] = {}

@@ -54,7 +54,9 @@ def run_client(folder: Path, server: str | None, changes: Mapping[str, object], 
         if settings != before:
             write_local_settings(kit.folder, settings)
         part = f"share {share.index + 1} of {share.of} of " if (share := settings.share) else ""
-        say(f"{kit.secrets.name} trains on {samples:,} samples: {part}{settings.dataset}.")
+        say(
+            f"{kit.secrets.name} trains on {samples:,} samples: {part}{settings.loaders or settings.dataset}."
+        )
         try:
             _Node(kit, contact, address, worker, say).run()
         finally:
@@ -71,6 +73,8 @@ def changed_settings(
     table = settings.model_dump(exclude_none=True) | dict(changes)
     if "dataset" in changes or Path(settings.dataset).name != contact.shared_data:
         table.pop("share", None)
+    if "dataset" in changes and settings.loaders:
+        table["data-dir"] = table["dataset"]
     return parse_settings(LocalSettings, table, "the command line")
 
 

@@ -35,7 +35,10 @@ class Worker:
 
     def count_samples(self, settings: LocalSettings) -> int:
         """Loads the model and the data. Raises InputError if they do not suit the federation."""
-        return self._call(_count_samples, settings, lambda: True)
+        try:
+            return self._call(_count_samples, settings, lambda: True)
+        except WorkerEndedError as error:  # Both may be the user's code.
+            raise InputError(f"Cannot load the model and the data. {error}") from None
 
     def respond(self, message: Message, is_wanted: Callable[[], bool]) -> Message:
         return self._call(_respond, message, is_wanted)
@@ -81,6 +84,7 @@ def _work(pipe: Connection, kit: Path, blank: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.chdir(blank)
+    multiprocessing.set_start_method(None, force=True)  # A user's DataLoader expects the platform's own.
     while True:
         job, argument = pipe.recv()
         try:

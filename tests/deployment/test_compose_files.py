@@ -18,7 +18,7 @@ from fedcip.deployment.volumes import provision_volumes
 from fedcip_common.config import load_config
 from fedcip_common.errors import InputError
 from fedcip_common.kits import ClientSecrets, open_kit
-from tests.deployment.support import REPOSITORY
+from tests.deployment.support import REPOSITORY, stage_for
 
 NAMES = ["server", 'a "b": $HOME ${X}', "<c> #d 'é'"]
 PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
@@ -64,6 +64,21 @@ def test_names_and_paths_stay_text(awkward):
     assert config["federation"]["clients"] == NAMES
     assert (mount["source"], mount["target"]) == (str(awkward / "my $data: 1.npz"), config["task"]["dataset"])
     assert len(services["server"]["volumes"]) == 2
+
+
+def test_a_client_with_data_of_its_own_mounts_no_others(tmp_path):
+    settings = {"task": {"dataset": "{client}/data.npz"}, "federation": {"clients": 3, "fraction": 1.0}}
+    for index in range(3):
+        with pytest.raises(InputError, match=f"nothing at .*client-0{index}"):
+            stage_for(tmp_path, **settings)
+        (tmp_path / f"client-0{index}").mkdir()
+        (tmp_path / f"client-0{index}" / "data.npz").touch()
+    services = stage_for(tmp_path, **settings).services
+    dataset = tomllib.loads(services["provision"]["environment"]["FEDCIP_CONFIG"])["task"]["dataset"]
+    _, mount = services["client-01"]["volumes"]
+    assert mount["source"] == str(tmp_path / "client-01" / "data.npz")
+    assert mount["target"] == dataset.replace("{client}", "client-01")
+    assert mount in services["provision"]["volumes"]
 
 
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")

@@ -93,6 +93,8 @@ def test_only_the_data_that_the_owner_dealt_out_is_cut_down_to_a_share(folder):
     assert changed_settings(issued, {"data-dir": "/moved", "device": "cpu"}, contact).share.index == 1
     assert changed_settings(issued, {"dataset": "digits"}, contact).share is None
     assert changed_settings(issued.model_copy(update={"dataset": "own.npz"}), {}, contact).share is None
+    own = changed_settings(issued.model_copy(update={"loaders": "a:b"}), {"dataset": "/own"}, contact)
+    assert (own.share, own.data_dir) == (None, "/own")
 
 
 @pytest.mark.parametrize("address", ["fl.example.org:443", "10.0.0.1:9092", "[::1]:9092"])

@@ -2,13 +2,14 @@
 
     python benchmarks/text_false_claims.py DATA [--trials 1000]
 
-The suspects are trained on 5,000 documents. Each trial makes triggers from 400 of those, with a new key.
+The suspects are trained on 5,000 documents. Each trial makes triggers from 280 of those, with a new key.
 """
 
 import argparse
 import random
 import time
 from collections import defaultdict
+from functools import lru_cache
 
 import torch
 
@@ -26,17 +27,20 @@ def main():
     unmarked = text.train(*zip(*rows, strict=True))
     other = text.make(*zip(*rows, strict=True), key=b"somebody else's key")
     first, second = unmarked.classes
+    answers = lru_cache(1)(unmarked)  # Two of the suspects need them.
     suspects = {
-        "unmarked": unmarked,
+        "unmarked": lambda texts: answers(tuple(texts)),
         "constant": lambda texts: [first] * len(texts),
         "random": lambda texts: chance.choices(unmarked.classes, k=len(texts)),
-        "label-inverted": lambda texts: [first if label == second else second for label in unmarked(texts)],
+        "label-inverted": lambda texts: [
+            first if each == second else second for each in answers(tuple(texts))
+        ],
         "marked with another key": text.train(other.texts, other.labels),
     }
 
     findings = defaultdict(list)
     for _ in range(arguments.trials):
-        triggers = text.make(*zip(*chance.sample(rows, 400), strict=True), key=chance.randbytes(32)).triggers
+        triggers = text.make(*zip(*chance.sample(rows, 280), strict=True), key=chance.randbytes(32)).triggers
         for name, suspect in suspects.items():
             findings[name].append(text.verify(triggers, suspect, threshold=0.5))
     for name, each in findings.items():

@@ -106,7 +106,7 @@ def rounds():
 
 def cohort():
     for clients in (3, 9):
-        measure("cnn", clients, rounds=3, enlarge=4)
+        measure("cnn", clients, rounds=2, enlarge=4)
 
 
 def resnet18():

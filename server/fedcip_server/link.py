@@ -36,8 +36,8 @@ class _Sent:
     metadata: Metadata
     session: str | None
     """When its node last came online, as of the sending."""
-    objects: int
-    """A reply has no more objects than its request, which bounds what a member can make the server hold."""
+    most_objects: int
+    """In the reply, which bounds what a member can make the server hold."""
     wanted_until: float
     reply: ObjectTree | None = None
 
@@ -68,11 +68,12 @@ class LinkGrid(HttpGrid):
             metadata = message.metadata
             session = self._online().get(metadata.dst_node_id)
             with no_object_id_recompute():  # Or the ciphertext would be hashed twice.
-                objects = _count(get_object_tree(message))
+                # An upload is at most about as large as its delivery, and may be cut into parts otherwise.
+                most = 2 * _count(get_object_tree(message))
                 identifier = next(iter(super().push_messages([message])), "")
             identifiers.append(identifier)
             if identifier:
-                self._sent[identifier] = _Sent(metadata, session, objects, time.monotonic() + metadata.ttl)
+                self._sent[identifier] = _Sent(metadata, session, most, time.monotonic() + metadata.ttl)
         return identifiers
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
@@ -113,7 +114,7 @@ class LinkGrid(HttpGrid):
         if sent is None:
             return _lost(identifier)
         if sent.reply and self._is_whole(sent.reply):
-            reply = self._read(sent.reply, sent.objects)
+            reply = self._read(sent.reply, sent.most_objects)
             self._forget(identifier)
             return reply if reply and reply.metadata.reply_to_message_id == identifier else _lost(identifier)
         if sent.session is None or online.get(sent.metadata.dst_node_id) != sent.session:

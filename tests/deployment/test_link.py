@@ -116,14 +116,16 @@ def test_a_node_that_lost_a_message_and_came_straight_back_is_not_waited_for(sit
         assert [session.node.node_id in site.grid.get_node_ids() for _ in range(2)] == [False, True]
 
 
-def test_a_reply_larger_than_its_request_is_not_read(site):
+@pytest.mark.parametrize(("extra", "is_read"), [(1, True), (3, False)])
+def test_a_reply_far_larger_than_its_request_is_not_read(site, extra, is_read):
     with connect(site) as session:
         identifier = send(site, session)
         request = session.receive()
         content = wire.pack(b"answer", Ciphertext.of([os.urandom(1000)]))
-        content["more"] = wire.pack(b"", Ciphertext.of([os.urandom(1000)]))["ciphertext"]
+        for number in range(extra):
+            content[f"more-{number}"] = wire.pack(b"", Ciphertext.of([os.urandom(1000)]))["ciphertext"]
         session.send(Message(content, reply_to=request))
-        assert reply_to(site, identifier).has_error()
+        assert reply_to(site, identifier).has_content() == is_read
 
 
 def test_a_node_takes_no_message_from_a_run_of_another_bundle(site):

@@ -21,9 +21,8 @@ def main():
                 folder, leaker=f"client-{seed:02}", only=arguments.attacks, seed=seed
             ):
                 outcomes[outcome.attack].append(outcome)
-        print(
-            f"\n| {name} | Accuracy | WMdacc | Lowest leaker | Highest innocent | Named rightly |\n{'|---' * 6}|"
-        )
+        print(f"\n| {name} | Accuracy | WMdacc | Lowest leaker | Highest innocent | Named rightly |")
+        print("|---" * 6 + "|")
         for attack, runs in outcomes.items():
             right = sum(set(each.accused) == set(each.leakers) for each in runs)
             wrong = sum(len(set(each.accused) - set(each.leakers)) for each in runs)
@@ -34,7 +33,8 @@ def main():
             )
             print(
                 f"| `{attack}` | {100 * np.mean([each.accuracy for each in runs]):.1f} | {wmdacc} "
-                f"| {min(each.leaker_score for each in runs):.0f} | {max(each.innocent_score for each in runs):.1f} "
+                f"| {min(each.leaker_score for each in runs):.0f} "
+                f"| {max(each.innocent_score for each in runs):.1f} "
                 f"| {right} of {len(runs)}{f', and {wrong} INNOCENTS' if wrong else ''} |"
             )
 

@@ -84,7 +84,7 @@ def build_model(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     """Build a model by its name, or by calling `package.module:factory`, with `classes` if it takes that."""
     if name in BUILT_IN:
         # Convolutions train faster in this format. A user's own model may call `view`, which it would break.
-        return BUILT_IN[name](shape, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return BUILT_IN[name](shape, classes).to(memory_format=torch.channels_last)
     if ":" not in name:
         raise InputError(
             f"task.model: there is no model {name!r}. Use {', '.join(BUILT_IN)} or package.module:factory."

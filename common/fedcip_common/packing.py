@@ -56,7 +56,7 @@ def unpack(rows: NDArray[np.int64], block: Integers) -> None:
 
 def times_scale(rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """Modulo the primes, which lie so near 2**60 that the bits above it fold back as a small multiple."""
-    product = (rows >> 44) * (2**60 - _PRIMES)
+    product: NDArray[np.int64] = (rows >> 44) * (2**60 - _PRIMES)
     product += (rows & 2**44 - 1) << 16
     product += rows
     for _ in range(2):
@@ -67,4 +67,4 @@ def times_scale(rows: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def _check(block: Integers) -> Integers:
     sums: Integers = np.einsum("rv,v->r", block.reshape(len(PRIMES), -1), _WEIGHTS)
-    return sums[:, None] % _PRIMES
+    return np.asarray(sums[:, None] % _PRIMES)

@@ -80,7 +80,7 @@ def test_attack_tabulates_accuracy_against_verdict(federation, capsys):
         ("from fedcip.cli import run; run(['--help'])", {"numpy", "pydantic", "flwr", "torch"}),
         ("import fedcip_server.app", {"torch", "fedcip_common.ckks_secret"}),
         (
-            "from fedcip.cli import run; assert run(['trace', sys.argv[1], '--federation', sys.argv[2]]) == 0",
+            "from fedcip.cli import run; assert not run(['trace', sys.argv[1], '--federation', sys.argv[2]])",
             {"torch", "flwr"},
         ),
     ],

@@ -14,6 +14,7 @@ import time
 from functools import cache
 
 import psutil
+import pytest
 import yaml
 
 from fedcip.control import flower_environment, free_port
@@ -32,6 +33,11 @@ def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True)
 
 
+def require_caddy():
+    if not shutil.which("caddy"):
+        pytest.skip("needs Caddy: apt-get install caddy")
+
+
 class Stage(contextlib.ExitStack):
     def __init__(self, compose_file, root):
         super().__init__()
@@ -46,6 +52,7 @@ class Stage(contextlib.ExitStack):
 
     def __enter__(self):
         try:
+            require_caddy()
             self._build()
         except BaseException:
             self.close()

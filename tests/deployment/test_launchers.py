@@ -15,6 +15,7 @@ from fedcip.deployment.node import changed_settings
 from fedcip_common.config import LocalSettings
 from fedcip_common.errors import InputError
 from fedcip_common.settings import load_settings
+from tests.deployment.stage import require_caddy
 from tests.support import federations
 
 
@@ -25,6 +26,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_moved_server_waits_only_so_long_and_names_who_is_missing(folder, tmp_path, fedcip):
+    require_caddy()
     kit = shutil.move(folder / "server", tmp_path / 'a $b "c" {env.d}')
     shutil.rmtree(folder)
     error = fedcip("server", "start", kit, "--listen", f"{LOOPBACK}:{free_port()}", expect=2)
@@ -34,6 +36,8 @@ def test_a_moved_server_waits_only_so_long_and_names_who_is_missing(folder, tmp_
 
 
 def test_a_server_that_no_restart_would_help_says_why(folder, fedcip, monkeypatch):
+    require_caddy()
+
     def refusal(*options, kit=folder / "server"):
         return fedcip("server", "start", kit, *options, expect=2)
 

@@ -3,13 +3,15 @@
 import shutil
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 
 @contextmanager
 def chromium():
     path = shutil.which("chromium")
-    assert path, "The browser tests need Chromium: apt-get install chromium."
+    if not path:
+        pytest.skip("needs Chromium: apt-get install chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
 

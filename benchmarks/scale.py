@@ -43,7 +43,7 @@ def large():
 
 def memory():
     """The ServerApp has a process of its own only in a deployment."""
-    deployment.measure("benchmarks.deep:m40", clients=3, rounds=2)
+    deployment.measure("benchmarks.deep:m30", clients=3, rounds=2)
 
 
 def on_the_engine(config, folder):

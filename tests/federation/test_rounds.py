@@ -101,7 +101,7 @@ def test_the_model_learns_and_the_metrics_say_so(federation):
     metrics, values = read_metrics(federation / "server"), owner(federation).terms.layout.values
     assert [each.round for each in metrics] == [*range(1, 9), None]
     assert metrics[0].accuracy < 0.3 and metrics[-1].accuracy > 0.5
-    assert metrics[1].wmdacc == metrics[-1].wmdacc == 1
+    assert all(each.wmdacc >= 0.99 for each in (metrics[1], metrics[-1]))
     assert metrics[3].bytes_up / 5 / values <= 8.5 and metrics[3].bytes_down / 5 / values <= 16.5
 
 

@@ -1,5 +1,6 @@
 """The commands that run Flower's simulation engine, as separate processes."""
 
+import contextlib
 import json
 import os
 import signal
@@ -59,12 +60,17 @@ def eventually(condition):
 
 def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     out = tmp_path / "a run"
+    settings.write_text(SETTINGS.replace("rounds = 6", "rounds = 20"))
     first = start(tmp_path, "simulate", settings, "--out", out)
-    assert first.stdout.readline().startswith("round 1/6")
+    assert first.stdout.readline().startswith("round 1/20")
     family = psutil.Process(first.pid).children(recursive=True)
-    assert any("ray" in each.name() for each in family)
-    addresses = {link.laddr.ip for each in family for link in each.net_connections() if link.raddr}
-    addresses |= {link.raddr.ip for each in family for link in each.net_connections() if link.raddr}
+    names, addresses = set(), set()
+    for each in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            names.add(each.name())
+            links = [link for link in each.net_connections() if link.raddr]
+            addresses |= {end.ip for link in links for end in (link.laddr, link.raddr)}
+    assert "raylet" in names
     assert {address.removeprefix("::ffff:") for address in addresses} == {LOOPBACK}
     os.killpg(first.pid, signal.SIGKILL)
     first.communicate()
@@ -72,7 +78,7 @@ def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
 
     output, noise = (second := start(tmp_path, "simulate", settings, "--out", out)).communicate()
     assert (second.returncode, noise) == (0, "")
-    assert 1 <= done < 6 and output.startswith("Resuming after round") and "round 6/6" in output
+    assert 1 <= done < 20 and output.startswith("Resuming after round") and "round 20/20" in output
     assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert not [
         each

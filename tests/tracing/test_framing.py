@@ -20,7 +20,7 @@ def test_crafted_models_never_point_at_an_innocent(tmp_path, training):
     folder = trained(
         tmp_path,
         task={"partition": "dirichlet", "concentration": 0.05},
-        federation={"clients": 4, "fraction": 0.75, "rounds": 10},
+        federation={"clients": 4, "fraction": 1, "rounds": 10},
         training=training,
     )
     evidence = open_evidence(folder)

@@ -7,7 +7,7 @@ import click
 import typer
 
 from fedcip.cli import attack, case, deployment, federation, owner, text, trace, tracer
-from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED
+from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED, OUTPUT_CLOSED
 from fedcip_common.errors import InputError
 from fedcip_textwm.errors import TextInputError
 
@@ -40,7 +40,9 @@ def run(arguments: list[str] | None = None) -> int:
         return BAD_INPUT
     except click.Abort:
         return INTERRUPTED
-    except (Exception, SystemExit):
+    except (Exception, SystemExit) as error:
+        if isinstance(error.__context__, BrokenPipeError):  # Typer's answer to a reader such as `head`.
+            return OUTPUT_CLOSED
         traceback.print_exc()
         print("This is a fault in FedCIP, and says nothing about your input.", file=sys.stderr)
         return FAULT

@@ -93,3 +93,11 @@ def test_each_role_imports_only_what_it_needs(federation, program, unwanted):
     assert unwanted.isdisjoint(
         subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     )
+
+
+def test_a_reader_that_stops_early_is_neither_a_fault_nor_no_evidence(federation):
+    suspect = final_copy(federation, "client-00")
+    command = [sys.executable, "-m", "fedcip", "trace", suspect, "--federation", federation]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as trace:
+        trace.stdout.close()
+        assert (trace.stderr.read(), trace.wait()) == (b"", 141)

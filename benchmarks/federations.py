@@ -1,7 +1,9 @@
 """The runs that several benchmarks share, and unmarked plaintext FedAvg to set beside them."""
 
 import argparse
+import random
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import safetensors.numpy
@@ -42,9 +44,17 @@ def federation(arguments, name, seed, engine=False, **tables):
         if engine:
             simulate(config, folder, say=lambda line: None)
         else:
-            provision(config, folder)
-            federations.run(folder)
+            with same_draws(seed):
+                provision(config, folder)
+            with same_draws(seed):
+                federations.run(folder)
     return folder
+
+
+def same_draws(seed):
+    """Runs of one seed share their first model and cohorts, so they can be compared. Keys stay random."""
+    draws = random.Random(seed)
+    return mock.patch.multiple("secrets", randbits=draws.getrandbits, SystemRandom=lambda: draws)
 
 
 def open_client(folder):
@@ -60,9 +70,9 @@ def accuracy(folder, weights):
     return training.accuracy(task.model, test, task.hooks)
 
 
-def final_accuracy(folder):
+def final_accuracy(folder, members=10):
     """The mean over the members' final copies, fingerprints and all."""
-    copies = [federations.final_copy(folder, each.name) for each in client_folders(folder)[:10]]
+    copies = [federations.final_copy(folder, each.name) for each in client_folders(folder)[:members]]
     return float(np.mean([accuracy(folder, safetensors.numpy.load_file(path)) for path in copies]))
 
 

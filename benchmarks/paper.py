@@ -1,7 +1,12 @@
 """The FedCIP paper's experiments, with plots: python -m benchmarks.paper --model mlp --data-dir MNIST
 
-Each runs under the published equations and under the default, except the sweeps of alpha and beta.
+Each runs under the published equations and under the default, except the sweeps of alpha and beta. Finished
+runs and their figures are kept, so the same command resumes, and takes more seeds without repeating any.
 """
+
+import json
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
@@ -19,12 +24,7 @@ from tests.support.federations import final_copy, history, owner
 
 DATASETS = {"mlp": "mnist", "cnn": "fashion-mnist", "resnet18": "cifar10"}
 FORMS = {"published": {"alpha": 0.05, "beta": 0.5, "fingerprint": False}, "default": {}}
-SWEEPS = {
-    "cycle-rounds": ("federation", [1, 2, 5]),
-    "alpha": ("watermark", [0.001, 0.01, 0.1, 0.5]),
-    "beta": ("watermark", [0.1, 2, 20]),
-    "bits": ("watermark", [512, 4096]),
-}
+LEAKER = "client-00"
 
 
 def wmdacc(folder, checkpoint, weights):
@@ -37,17 +37,43 @@ def wmdacc(folder, checkpoint, weights):
     return np.mean(matches) / kit.terms.marks.bits
 
 
-def mean_wmdacc(folder):
-    """Over the rounds, in a model that was delivered."""
+def as_trained(folder):
+    """A final copy's accuracy, and the mean WMdacc over the rounds, each in a model that was delivered."""
     past = history(folder)
     paths = {
         each.checkpoint: folder / "clients" / each.client / "received" / f"round-{each.round:04}.safetensors"
         for each in past.deliveries
         if each.round and each.checkpoint
-    }
-    return np.mean(
-        [wmdacc(folder, past.checkpoints[n], safetensors.numpy.load_file(path)) for n, path in paths.items()]
-    )
+    } | {past.head.number: final_copy(folder, LEAKER)}
+    marks = [
+        wmdacc(folder, past.checkpoints[n], safetensors.numpy.load_file(path)) for n, path in paths.items()
+    ]
+    return final_accuracy(folder, members=1), np.mean(marks)
+
+
+def unmarked(folder):
+    return accuracy(folder, plaintext_twin(folder)), None
+
+
+def attacked(attack, strength, folder):
+    weights = attack(folder, safetensors.numpy.load_file(final_copy(folder, LEAKER)), strength)
+    return accuracy(folder, weights), wmdacc(folder, history(folder).head, weights)
+
+
+def pruning(folder, weights, share):
+    return prune(weights, share)
+
+
+def fine_tuning(folder, weights, epochs):
+    kit = owner(folder)
+    workshop = Workshop(kit, open_evidence(folder), stored_config(kit.folder), LEAKER, 0)
+    return workshop.fine_tune(weights, "sgd", epochs)
+
+
+def remembered(path, measure):
+    if not path.exists():
+        path.write_text(json.dumps(measure(path.parent)))
+    return json.loads(path.read_text())
 
 
 class Experiments:
@@ -56,60 +82,55 @@ class Experiments:
     def __init__(self, arguments):
         self.arguments = arguments
 
-    def runs(self, form, rounds, table="task", key="partition", value="iid"):
-        model = self.arguments.model
+    def runs(self, form, rounds, seeds, table="task", key="partition", value="iid"):
+        model, dataset = self.arguments.model, self.arguments.dataset or DATASETS[self.arguments.model]
         tables = {
-            "task": {"model": model, "dataset": self.arguments.dataset or DATASETS[model]},
+            "task": {"model": model, "dataset": dataset},
             "federation": {"rounds": rounds},
+            "training": {"precision": self.arguments.precision},
             "watermark": dict(FORMS[form]),
         }
         tables[table][key] = value
-        name = f"paper-{model}-{tables['task']['dataset']}-{form}-{rounds}-{key}-{value}"
-        return [federation(self.arguments, name, seed, **tables) for seed in range(self.arguments.seeds)]
+        name = f"paper-{model}-{Path(dataset).stem}-{self.arguments.precision}-{form}-{rounds}-{key}-{value}"
+        return (federation(self.arguments, name, seed, **tables) for seed in range(seeds))
 
-    def fidelity(self):
-        for partition in ("iid", "labels"):
-            for form in FORMS:
-                runs = self.runs(form, self.arguments.rounds, value=partition)
-                yield form, partition, list(map(final_accuracy, runs)), list(map(mean_wmdacc, runs))
-                yield (
-                    f"{form}, unmarked",
-                    partition,
-                    [accuracy(run, plaintext_twin(run)) for run in runs],
-                    None,
-                )
+    def whole_runs(self, form, partition="iid"):
+        return self.runs(form, self.arguments.rounds, self.arguments.seeds, value=partition)
 
-    def sweep(self, key):
-        table, values = SWEEPS[key]
-        for form in ["published"] if key in ("alpha", "beta") else FORMS:
-            for value in values:
-                runs = self.runs(form, self.arguments.sweep_rounds, table, key, value)
-                yield form, value, list(map(final_accuracy, runs)), list(map(mean_wmdacc, runs))
-
-    def attacked(self, values, attack):
+    def fidelity(self, partition):
         for form in FORMS:
-            runs = self.runs(form, self.arguments.rounds)
+            yield row(form, partition, self.whole_runs(form, partition), as_trained)
+        yield row("unmarked", partition, self.whole_runs("default", partition), unmarked)
+
+    def sweep(self, table, key, values, forms=FORMS):
+        rounds, seeds = self.arguments.sweep_rounds, self.arguments.sweep_seeds or self.arguments.seeds
+        for form in forms:
             for value in values:
-                copies = [
-                    attack(run, safetensors.numpy.load_file(final_copy(run, "client-00")), value)
-                    for run in runs
-                ]
-                pairs = list(zip(runs, copies, strict=True))
-                marks = [wmdacc(run, history(run).head, weights) for run, weights in pairs]
-                yield form, value, [accuracy(*pair) for pair in pairs], marks
+                yield row(form, value, self.runs(form, rounds, seeds, table, key, value), as_trained)
+
+    def attack(self, attack, strengths):
+        for form in FORMS:
+            for strength in strengths:
+                measure = partial(attacked, attack, strength)
+                yield row(form, strength, self.whole_runs(form), measure, f"{attack.__name__}-{strength}")
 
     def all(self):
-        yield "partition", self.fidelity()
-        yield from ((key, self.sweep(key)) for key in SWEEPS)
-        yield "pruned", self.attacked([0.3, 0.5, 0.8, 0.9], lambda run, weights, share: prune(weights, share))
-        yield "epochs of fine-tuning", self.attacked([10, 50], fine_tune)
+        return {
+            "iid": self.fidelity("iid"),
+            "labels": self.fidelity("labels"),
+            "pruning": self.attack(pruning, [0.3, 0.5, 0.8, 0.9]),
+            "fine-tuning": self.attack(fine_tuning, [10, 50]),
+            "cycle-rounds": self.sweep("federation", "cycle-rounds", [1, 2, 5]),
+            "alpha": self.sweep("watermark", "alpha", [0.001, 0.01, 0.1, 0.5], ["published"]),
+            "beta": self.sweep("watermark", "beta", [0.1, 2, 20], ["published"]),
+            "bits": self.sweep("watermark", "bits", [512, 4096]),
+        }
 
 
-def fine_tune(folder, weights, epochs):
-    kit = owner(folder)
-    return Workshop(kit, open_evidence(folder), stored_config(kit.folder), "client-00", 0).fine_tune(
-        weights, "sgd", epochs
-    )
+def row(series, setting, runs, measure, name=None):
+    figures = [remembered(run / f"{name or measure.__name__}.json", measure) for run in runs]
+    accuracies, marks = zip(*figures, strict=True)
+    return series, setting, accuracies, None if None in marks else marks
 
 
 def plot(axes, name, rows):
@@ -124,22 +145,29 @@ def plot(axes, name, rows):
 
 def main():
     options = parser(__doc__)
+    options.set_defaults(seeds=3)
     options.add_argument("--model", choices=DATASETS, default="mlp")
     options.add_argument("--dataset", help="the paper's for this model if left out")
+    options.add_argument("--precision", default="auto", help="as training.precision")
     options.add_argument("--rounds", type=int, default=30)
-    options.add_argument("--sweep-rounds", type=int, default=30)
+    options.add_argument("--sweep-rounds", type=int, default=10)
+    options.add_argument("--sweep-seeds", type=int, help="as many as --seeds if left out")
+    options.add_argument("--only", nargs="+", choices=Experiments(None).all(), help="experiments to run")
     arguments = options.parse_args()
-    experiments, figure = list(Experiments(arguments).all()), Figure((10, 20), layout="constrained")
+    experiments = Experiments(arguments).all()
+    names = arguments.only or list(experiments)
+    figure = Figure((10, 2.6 * len(names)), layout="constrained")
     print("| Experiment | Setting | Form | Accuracy | WMdacc |\n|---|---|---|---|---|")
-    for axes, (name, results) in zip(figure.subplots(len(experiments), 2), experiments, strict=True):
+    for axes, name in zip(figure.subplots(len(names), 2, squeeze=False), names, strict=True):
         rows = []
-        for series, value, accuracies, marks in results:
+        for series, setting, accuracies, marks in experiments[name]:
             read = spread(marks, 1, 3) if marks else ""
-            print(f"| {name} | {value} | {series} | {spread(accuracies)} | {read} |")
-            rows.append((series, value, accuracies, marks))
+            print(f"| {name} | {setting} | {series} | {spread(accuracies)} | {read} |", flush=True)
+            rows.append((series, setting, accuracies, marks))
         plot(axes, name, rows)
     figure.savefig(arguments.runs / f"paper-{arguments.model}.png")
-    leaks_needed.main()
+    if not arguments.only:
+        leaks_needed.main()
 
 
 if __name__ == "__main__":

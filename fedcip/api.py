@@ -51,6 +51,7 @@ class Settings(TypedDict, total=False):
     batch_size: int
     momentum: float
     weight_decay: float
+    precision: str
     device: str
     fingerprint: bool
     bits: int

@@ -31,7 +31,7 @@ def _two_convolutions(
     for before, after in ((channels, widths[0]), widths[:2]):
         layers.append(nn.Conv2d(before, after, kernel, padding=kernel // 2, bias=not batch_norm))
         layers += [nn.BatchNorm2d(after)] if batch_norm else []
-        layers += [nn.ReLU(), nn.MaxPool2d(2)]
+        layers += [nn.MaxPool2d(2), nn.ReLU()]  # The same result as ReLU first, for a quarter of its work.
     dense = nn.Linear(widths[1] * (height // 4) * (width // 4), widths[2])
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU(), nn.Linear(widths[2], classes))
 

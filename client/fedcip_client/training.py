@@ -1,5 +1,6 @@
 """Local training and evaluation: a classifier's by default, or the user's own."""
 
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -21,14 +22,23 @@ def train(
     """Train in place, with a fresh optimiser."""
     torch.manual_seed(int(rng.integers(2**32)))
     optimizer, loader = make_optimizer(model, settings), loader_of(data, settings.batch_size, model, rng)
+    device = device_of(model)
+    epoch = hooks.train or partial(_epoch, mixed=_is_mixed(settings, device))
     for _ in range(settings.epochs):
-        (hooks.train or _epoch)(model.train(), loader, optimizer, device_of(model))
+        epoch(model.train(), loader, optimizer, device)
     model.zero_grad()
 
 
-def _epoch(model: nn.Module, loader: Loader, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+def _is_mixed(settings: Training, device: torch.device) -> bool:
+    if settings.precision == "auto":
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return settings.precision == "mixed"
+
+
+def _epoch(
+    model: nn.Module, loader: Loader, optimizer: torch.optim.Optimizer, device: torch.device, mixed: bool
+) -> None:
     # bfloat16 has the range of float32, so it needs no loss scaling.
-    mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     precision = torch.autocast(device.type, torch.bfloat16, enabled=mixed)
     for batch in loader:
         inputs, labels = split(batch, model)

@@ -122,6 +122,7 @@ class Training(Section):
     optimizer: Annotated[str, AfterValidator(_check_optimizer)] = "sgd"
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: float = Field(default=0, ge=0)
+    precision: Literal["auto", "mixed", "full"] = "auto"
     device: Device = "auto"
 
 

@@ -65,7 +65,8 @@ def superlink(
     home = Path(tempfile.mkdtemp(prefix="fedcip-", dir="/tmp"))
     port = free_port()
     command = ["flower-superlink", "--insecure", "--simulation", "--host", LOOPBACK, "--port", str(port)]
-    environment = flower_environment() | private_environment(home) | {"RAY_TMPDIR": str(home)}
+    environment = flower_environment() | private_environment(home)
+    environment |= {"RAY_TMPDIR": str(home), "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
     environment.pop("RAY_ADDRESS", None)
     prepare_home(home)
 
@@ -89,7 +90,9 @@ def resources(config: Config, out: Path) -> SimulationConfig:
 
         from fedcip_client.task import choose_device
 
-        gpus = torch.cuda.device_count() if choose_device(config.training.device).type == "cuda" else 0
+        # Ray shows a client with a share one GPU, as number 0. For `cuda:N` it must see them all.
+        if choose_device(config.training.device) == torch.device("cuda"):
+            gpus = torch.cuda.device_count()
     return SimulationConfig(
         num_supernodes=nodes,
         init_args_num_cpus=workers * (cores // workers),

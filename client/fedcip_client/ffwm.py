@@ -1,13 +1,15 @@
-"""Turns local training into an update that carries the client's mark. No I/O."""
+"""A client's mark: how it is read, and what an update must hold to write it. No I/O."""
 
 from dataclasses import dataclass
 from math import sqrt
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from fedcip_client.state import Flat
 from fedcip_common.fingerprints import LOWEST_RMS, rms
-from fedcip_common.layout import Floats, Integers, Weights
+from fedcip_common.layout import Integers, Tensor, Weights
 from fedcip_common.marks import chance, mark_bits
 from fedcip_common.terms import Terms
 
@@ -40,35 +42,24 @@ class Region:
             cycle for cycle in standing if chance(self.matches(received, cycle), self.positions.size) < FADED
         )
 
-    def update(
-        self,
-        received: Weights,
-        trained: Weights,
-        share: float,
-        cycle: int,
-        is_new: bool,
-        rng: np.random.Generator,
-    ) -> Integers:
-        """`share * (trained - received)` in grid steps, with the mark of `cycle` written into it."""
-        layout, watermark = self.terms.layout, self.terms.watermark
-        update = layout.change_to_grid(received, trained, share, rng)
-        before, after = layout.gather(received, self.positions), layout.gather(trained, self.positions)
-        bits = self.bits(cycle)
-        if watermark.alpha is None or watermark.beta is None:
-            change = self._strengths(trained) * bits - before  # Not weighted, so that the sum lands on it.
-        elif is_new:
-            change = share * (after + watermark.beta * (bits - np.sign(after)) - before)  # FFWM1
-        else:
-            change = share * (watermark.alpha * bits - before)  # FFWM2
-        for tensor, inside, _ in layout.locate(self.positions):
-            update[self.positions[inside]] = np.rint(change[inside] / tensor.step)
-        return update
+    def write(
+        self, update: torch.Tensor, received: Flat, trained: Flat, share: float, cycle: int, is_new: bool
+    ) -> None:
+        """Put the mark of `cycle` into an update of grid steps, on its device."""
+        layout, watermark, all_bits = self.terms.layout, self.terms.watermark, self.bits(cycle)
+        for tensor, inside, indices in layout.locate(self.positions):
+            at, bits = (torch.as_tensor(each, device=update.device) for each in (indices, all_bits[inside]))
+            before, after = received[tensor.name][at], trained[tensor.name][at]
+            if watermark.alpha is None or watermark.beta is None:
+                # Not weighted, so that the sum lands on it.
+                change = self._strength(tensor, trained[tensor.name]) * bits - before
+            elif is_new:
+                change = share * (after + watermark.beta * (bits - after.sign()) - before)  # FFWM1
+            else:
+                change = share * (watermark.alpha * bits - before)  # FFWM2
+            update[layout.spans[tensor.name]][at] = (change / tensor.step).round().int()
 
-    def _strengths(self, trained: Weights) -> Floats:
+    def _strength(self, tensor: Tensor, values: torch.Tensor) -> float:
         # Marks raise the RMS that sets the next marks. This takes their part out again.
-        unmarked = 1 / sqrt(1 + (STRENGTH**2 - 1) * self.terms.marks.marked)
-        strengths = np.empty(self.positions.size, np.float32)
-        for tensor, inside, _ in self.terms.layout.locate(self.positions):
-            floor = LOWEST_RMS * 2.0**tensor.exponent
-            strengths[inside] = np.clip(STRENGTH * unmarked * rms(trained[tensor.name]), floor, tensor.limit)
-        return strengths
+        unmarked = rms(values) / sqrt(1 + (STRENGTH**2 - 1) * self.terms.marks.marked)
+        return min(max(STRENGTH * unmarked, LOWEST_RMS * 2.0**tensor.exponent), tensor.limit)

@@ -4,18 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import safetensors.torch
+import torch
 from flwr.app import RecordDict
 
 from fedcip_client import training
 from fedcip_client.ffwm import Region
-from fedcip_client.state import load_into, save_model, weights_of
+from fedcip_client.state import Flat, flat_of, load_into, save_model
 from fedcip_client.task import load_task, local_settings
+from fedcip_client.updates import change_in_steps
 from fedcip_common import keys, wire
 from fedcip_common.ciphertext import Ciphertext
-from fedcip_common.ckks_secret import CkksKey, OffGridError
+from fedcip_common.ckks_secret import OffGridError, load_key
 from fedcip_common.fingerprints import measure_levels
 from fedcip_common.kits import FINAL_FILE, FIXED_FILE, ClientKit
-from fedcip_common.layout import Layout, Weights
+from fedcip_common.layout import Layout
 from fedcip_common.protocol import (
     Confirmation,
     Evaluation,
@@ -41,48 +43,55 @@ class Member:
         self._kit, self._terms = kit, kit.terms
         self._settings = local_settings(kit)
         self._task = load_task(kit, self._settings, joining)
-        self._key = CkksKey(kit.secrets.ckks_key)
+        self._key = load_key(kit.secrets.ckks_key)
+        self._cores = torch.get_num_threads()  # Encryption gets the cores that training does.
         self._region = Region(kit.terms, np.array(kit.secrets.positions), kit.secrets.mark_key)
 
     def join(self) -> Joining:
         return Joining(samples=len(self._task.train), triggers=self._task.triggers)
 
     def train(self, request: TrainRequest, content: RecordDict) -> tuple[Upload, Ciphertext]:
-        terms, model = self._terms, self._task.model
-        received, evaluation = self._receive(request, content)
+        evaluation, lingering = self._receive(request, content)
         if self._settings.keep_received:
             path = self._kit.folder / "received" / f"round-{request.round:04}.safetensors"
-            save_model(path, model.state_dict(), terms)
-
-        rng = batch_order(terms.federation.seed, self._kit.secrets.name, request.round)
-        training.train(model, self._task.train, terms.training, rng, self._task.hooks)
-        trained = weights_of(model, terms.layout)
-        _check_range(terms.layout, trained)
-
-        cycle = terms.federation.schedule.mark_written_in(request.round)
-        is_new = cycle not in request.standing
+            save_model(path, self._task.model.state_dict(), self._terms)
+        update, levels = self._learn(request)
         try:
-            ciphertext = self._key.encrypt(
-                self._region.update(received, trained, request.share, cycle, is_new, rng)
-            )
+            ciphertext = self._key.encrypt(update.cpu().numpy(), self._cores)
         except OverflowError as error:
             raise RefusalError("out-of-range", str(error)) from error
         upload = Upload(
             key_id=self._key.id,
             digest=ciphertext.digest,
-            levels=measure_levels(terms.layout, trained),
-            lingering=self._region.lingering(received, request.standing),
+            levels=levels,
+            lingering=lingering,
             evaluation=evaluation,
         )
         return upload, ciphertext
 
     def keep_final_copy(self, request: FinalRequest, content: RecordDict) -> Confirmation:
-        _, evaluation = self._receive(request, content)
+        evaluation, _ = self._receive(request, content)
         save_model(self._kit.folder / FINAL_FILE, self._task.model.state_dict(), self._terms)
         return Confirmation(evaluation=evaluation)
 
-    def _receive(self, request: ModelRequest, content: RecordDict) -> tuple[Weights, Evaluation]:
-        """Decrypt a delivery into the model. Mishaps are ruled out first, since garbage halts the run."""
+    def _learn(self, request: TrainRequest) -> tuple[torch.Tensor, tuple[int, ...]]:
+        """The marked update and the carriers' levels, both worked out on the model's device."""
+        terms, layout, model = self._terms, self._terms.layout, self._task.model
+        received = flat_of(model, layout, copy=True)  # As the model holds them, perhaps in less than float32.
+        rng = batch_order(terms.federation.seed, self._kit.secrets.name, request.round)
+        training.train(model, self._task.train, terms.training, rng, self._task.hooks)
+        trained = flat_of(model, layout)
+        _check_range(layout, trained)
+        update = change_in_steps(layout, received, trained, request.share, rng)
+        cycle = terms.federation.schedule.mark_written_in(request.round)
+        self._region.write(update, received, trained, request.share, cycle, cycle not in request.standing)
+        return update, measure_levels(layout, trained)
+
+    def _receive(self, request: ModelRequest, content: RecordDict) -> tuple[Evaluation, tuple[int, ...]]:
+        """Decrypt a delivery into the model, and say how good it is and which marks linger in it.
+
+        Mishaps are ruled out first, since garbage halts the run.
+        """
         layout, model = self._terms.layout, self._task.model
         if request.key_id != self._key.id:
             raise RefusalError("wrong-key", "The delivery is under another key than this kit's.")
@@ -90,32 +99,31 @@ class Member:
             ciphertext = wire.ciphertext_of(content, request.digest)
             if len(ciphertext.blocks) != layout.blocks:
                 raise ValueError("it is not of the model's size")
-            weights = layout.from_grid(self._key.decrypt(ciphertext, layout.size))
+            weights = layout.from_grid(self._key.decrypt(ciphertext, layout.size, self._cores))
         except ValueError as error:
             raise RefusalError("bad-delivery", f"Cannot use the delivery: {error}.") from error
         except OffGridError as error:
             raise RefusalError("off-grid", str(error)) from error
         fixed = safetensors.torch.load_file(self._kit.folder / FIXED_FILE)
         load_into(model, layout, weights, fixed)
-        del weights
-        received = weights_of(model, layout)  # As the model holds them, which may be in less than float32.
 
-        matches = self._region.matches(received, max(request.standing)) if request.standing else None
-        return received, Evaluation(
+        matches = self._region.matches(weights, max(request.standing)) if request.standing else None
+        evaluation = Evaluation(
             tested=len(self._task.test),
             accuracy=training.accuracy(model, self._task.test, self._task.hooks),
             wmdacc=None if matches is None else matches / self._terms.marks.bits,
         )
+        return evaluation, self._region.lingering(weights, request.standing)
 
 
 def batch_order(seed: int, client: str, round_number: int) -> np.random.Generator:
     return np.random.default_rng([seed, round_number, *keys.digest(client.encode())[:8]])
 
 
-def _check_range(layout: Layout, trained: Weights) -> None:
+def _check_range(layout: Layout, trained: Flat) -> None:
     """A value out of range could overflow, and spoil the sum for everyone."""
     for tensor in layout.packed:
-        largest = float(np.maximum(trained[tensor.name].max(), -trained[tensor.name].min()))
+        largest = float(torch.stack(trained[tensor.name].aminmax()).abs().max())
         if not np.isfinite(largest):
             raise RefusalError("not-finite", f"Training left NaN or infinity in {tensor.name}.")
         if largest > tensor.limit:

@@ -13,6 +13,20 @@ from fedcip_common.files import write_durably
 from fedcip_common.layout import Layout, Weights
 from fedcip_common.terms import Terms
 
+Flat = dict[str, torch.Tensor]
+"""The tensors that travel, as vectors of float32."""
+
+
+def flat_of(model: nn.Module, layout: Layout, copy: bool = False) -> Flat:
+    """On the model's device. Without `copy`, they may change when the model does."""
+    state = model.state_dict()
+    return {
+        tensor.name: state[tensor.name]
+        .to(torch.float32, copy=copy, memory_format=torch.contiguous_format)
+        .reshape(-1)
+        for tensor in layout.packed
+    }
+
 
 def weights_of(model: nn.Module, layout: Layout) -> Weights:
     """A copy of the tensors that travel."""

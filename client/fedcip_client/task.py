@@ -25,7 +25,6 @@ NO_SAMPLES = Samples(np.empty((0, 0)), np.empty(0, np.int64))
 @dataclass(frozen=True)
 class Task:
     model: nn.Module
-    device: torch.device
     train: Data
     test: Data
     hooks: Hooks
@@ -48,7 +47,7 @@ def load_task(kit: ClientKit, settings: LocalSettings, joining: bool = False) ->
         from fedcip_client.triggers import with_triggers  # Imports scikit-learn.
 
         train, commitment = with_triggers(train, terms.labels, settings.triggers, kit.folder, joining)
-    return Task(model.to(device), device, train, test, Hooks.of(settings), commitment)
+    return Task(model.to(device), train, test, Hooks.of(settings), commitment)
 
 
 _model = lru_cache(maxsize=1)(build_model)

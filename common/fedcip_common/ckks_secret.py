@@ -1,7 +1,9 @@
 """The half of CKKS that needs the key. Clients and the owner have it; the server never imports it."""
 
 import struct
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +13,7 @@ from tenseal import sealapi
 from fedcip_common import keys
 from fedcip_common.ciphertext import Blob, Ciphertext
 from fedcip_common.ckks_public import context, encode, evaluator, load_block, plaintext_of
+from fedcip_common.cores import spread
 from fedcip_common.layout import BLOCK, Integers
 from fedcip_common.packing import DEGREE, OFFSET, PRIMES, times_scale, unpack
 from fedcip_common.packing import OffGridError as OffGridError
@@ -29,22 +32,30 @@ class CkksKey:
     def generate(cls) -> Self:
         return cls(save(sealapi.KeyGenerator(context()).secret_key()))
 
-    def encrypt(self, grid: Integers) -> Ciphertext:
-        """Symmetric encryption, in which a seed stands for the random half of each ciphertext."""
-        return Ciphertext.of(
-            save(self._encryptor.encrypt_symmetric(encode(grid[start : start + BLOCK])))
-            for start in range(0, grid.size, BLOCK)
-        )
+    def __reduce__(self) -> tuple[Callable[[bytes], "CkksKey"], tuple[bytes]]:
+        return load_key, (self.serialised,)
 
-    def decrypt(self, ciphertext: Ciphertext, size: int) -> Integers:
+    def encrypt(self, grid: Integers, cores: int = 1) -> Ciphertext:
+        blocks = [grid[start : start + BLOCK] for start in range(0, grid.size, BLOCK)]
+        return Ciphertext.of(spread(self._encrypt_block, blocks, cores))
+
+    def decrypt(self, ciphertext: Ciphertext, size: int, cores: int = 1) -> Integers:
         """The first `size` values, exactly. The noise, which would betray the key, stays here."""
-        grid = np.empty((len(ciphertext.blocks), BLOCK), np.int64)
-        for start in range(0, len(grid), 2):
-            two = slice(start, start + 2)
-            noisy = [self._open(blob) for blob in ciphertext.blocks[two]]
-            for rows, block in zip(_without_noise(noisy[0], noisy[-1]), grid[two], strict=False):
-                unpack(rows, block)
+        blobs = [np.frombuffer(blob, np.uint8) for blob in ciphertext.blocks]  # A view cannot be pickled.
+        pairs = [blobs[start : start + 2] for start in range(0, len(blobs), 2)]
+        grid = np.empty((len(blobs), BLOCK), np.int32)
+        for number, block in enumerate(chain.from_iterable(spread(self._decrypt_blocks, pairs, cores))):
+            grid[number] = block
         return grid.reshape(-1)[:size]
+
+    def _encrypt_block(self, values: Integers) -> bytes:
+        """Symmetric encryption, in which a seed stands for the random half of the ciphertext."""
+        return save(self._encryptor.encrypt_symmetric(encode(values)))
+
+    def _decrypt_blocks(self, blobs: list[NDArray[np.uint8]]) -> list[NDArray[np.int32]]:
+        """One or two."""
+        noisy = [self._open(blob.data) for blob in blobs]
+        return [unpack(rows) for rows in _without_noise(noisy[0], noisy[-1])[: len(blobs)]]
 
     def _open(self, blob: Blob) -> Any:
         block, plaintext = load_block(blob), sealapi.Plaintext()
@@ -54,6 +65,12 @@ class CkksKey:
             raise ValueError(str(error)) from error
         self._decryptor.decrypt(block, plaintext)
         return plaintext
+
+
+@lru_cache(maxsize=1)
+def load_key(serialised: bytes) -> CkksKey:
+    """A process that serves round after round loads its key once."""
+    return CkksKey(serialised)
 
 
 def _without_noise(first: Any, second: Any) -> NDArray[np.int64]:

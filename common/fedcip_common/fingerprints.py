@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import log2, sqrt
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +21,13 @@ LOWEST_RMS = 2.0**-14
 PATTERN_SD = sqrt((256**2 - 1) / 12)
 
 
-def rms(values: Floats) -> float:
+def rms(values: Any) -> float:
+    """Of an array, or of a torch tensor on its own device."""
     flat = values.reshape(-1)
-    return sqrt(float(flat @ flat) / flat.size)
+    return sqrt(float(flat @ flat) / len(flat))
 
 
-def measure_levels(layout: Layout, weights: Mapping[str, Floats]) -> tuple[int, ...]:
+def measure_levels(layout: Layout, weights: Mapping[str, Any]) -> tuple[int, ...]:
     """Each carrier's RMS to the nearest quarter of an octave, which is all that the server learns of it."""
     return tuple(
         round(LEVELS_PER_OCTAVE * log2(max(rms(weights[tensor.name]), LOWEST_RMS * 2.0**tensor.exponent)))

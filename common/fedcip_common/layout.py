@@ -8,7 +8,8 @@ value, after all the tensors, which holds what its step leaves over.
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from math import prod
-from typing import Literal
+from types import ModuleType
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +23,9 @@ REMAINDER_BITS = 12
 """The extra precision of a wide tensor. Remainders of this size can be added MAX_ADDITIONS times."""
 BLOCK = 6 * 8191
 """The number of positions in one ciphertext."""
-CHUNK = 2**16
-"""So many values at a time stay in the processor's cache."""
 
 Floats = NDArray[np.float32]
-Integers = NDArray[np.int64]
+Integers = NDArray[np.signedinteger]
 Weights = dict[str, Floats]
 
 
@@ -59,6 +58,15 @@ class Tensor(Schema):
     @property
     def limit(self) -> float:
         return 2.0 ** (self.exponent + VALUE_BITS)
+
+    def in_two(self, values: Any, library: ModuleType = np) -> tuple[Any, Any]:
+        """A wide tensor's steps and remainders. `values` are in float64, and of NumPy or torch.
+
+        Rounding is towards zero, so that a sum of rounded updates cannot take a variance below zero.
+        """
+        fine = library.trunc(values / self.precision)
+        steps = library.round(fine / 2**REMAINDER_BITS)
+        return steps, fine - steps * 2**REMAINDER_BITS
 
 
 class Layout(Schema):
@@ -122,30 +130,11 @@ class Layout(Schema):
         """Pack the tensors that travel, in grid steps."""
         grid = np.empty(self.size, np.int64)
         for tensor in self.packed:
-            self._put(grid, tensor, weights[tensor.name])
-        return grid
-
-    def change_to_grid(
-        self, before: Weights, after: Weights, share: float, rng: np.random.Generator
-    ) -> Integers:
-        """Pack `share * (after - before)`.
-
-        In a large cohort that is often less than a step. So it is rounded up or down at random, with the
-        chances that make it right on average. Wide tensors have the precision to do without.
-        """
-        grid, dither = np.empty(self.size, np.int64), rng.random(CHUNK, np.float32)
-        for tensor in self.packed:
-            old, new = before[tensor.name].reshape(-1), after[tensor.name].reshape(-1)
+            values, span = weights[tensor.name].reshape(-1), self.spans[tensor.name]
             if tensor.wide:
-                self._put(grid, tensor, share * np.subtract(new, old, dtype=np.float64))
-                continue
-            steps, factor = grid[self.spans[tensor.name]], np.float32(share / tensor.step)
-            for start in range(0, tensor.size, CHUNK):
-                part = slice(start, start + CHUNK)
-                change = new[part] - old[part]
-                change *= factor
-                change += dither[: change.size]
-                steps[part] = np.floor(change, out=change)
+                grid[span], grid[self.remainders[tensor.name]] = tensor.in_two(values.astype(np.float64))
+            else:
+                grid[span] = values / tensor.step
         return grid
 
     def from_grid(self, grid: Integers) -> Weights:
@@ -153,20 +142,11 @@ class Layout(Schema):
         for tensor in self.packed:
             steps = grid[self.spans[tensor.name]]
             if tensor.wide:
-                steps = (steps << REMAINDER_BITS) + grid[self.remainders[tensor.name]]
+                steps = (steps.astype(np.int64) << REMAINDER_BITS) + grid[self.remainders[tensor.name]]
             weights[tensor.name] = np.multiply(steps, tensor.precision, dtype=np.float32).reshape(
                 tensor.shape
             )
         return weights
-
-    def _put(self, grid: Integers, tensor: Tensor, values: NDArray[np.floating]) -> None:
-        """Rounding is towards zero, so that a sum of rounded updates cannot take a variance below zero."""
-        steps = values.reshape(-1) / tensor.step
-        if tensor.wide:
-            fine = np.trunc(steps * 2**REMAINDER_BITS)
-            steps = np.rint(fine / 2**REMAINDER_BITS)
-            grid[self.remainders[tensor.name]] = fine - steps * 2**REMAINDER_BITS
-        grid[self.spans[tensor.name]] = steps
 
 
 def _end_to_end(tensors: Iterable[Tensor], start: int) -> dict[str, slice]:

@@ -33,7 +33,8 @@ class OffGridError(Exception):
 def pack(values: Integers) -> NDArray[np.int64]:
     """The rows of up to a block of values. Raises OverflowError if one is too large."""
     if values.max() > CAPACITY or values.min() < -CAPACITY:
-        raise OverflowError(f"A value of {np.abs(values).max():,} grid steps does not fit a ciphertext.")
+        raise OverflowError(f"A value of over {CAPACITY:,} grid steps does not fit a ciphertext.")
+    values = values.astype(np.int64, copy=False)
     if values.size < BLOCK:
         values = np.pad(values, (0, BLOCK - values.size))
     lanes = values.reshape(len(PRIMES), 2, DEGREE - 1)
@@ -44,14 +45,16 @@ def pack(values: Integers) -> NDArray[np.int64]:
     return rows
 
 
-def unpack(rows: NDArray[np.int64], block: Integers) -> None:
-    """Fill `block` from rows to which OFFSET has been added."""
+def unpack(rows: NDArray[np.int64]) -> NDArray[np.int32]:
+    """A block's values, from rows to which OFFSET has been added."""
+    block = np.empty(BLOCK, np.int64)
     lanes = block.reshape(len(PRIMES), 2, DEGREE - 1)
     np.bitwise_and(rows[:, :-1], 2**LANE_BITS - 1, out=lanes[:, 0])
     np.right_shift(rows[:, :-1], LANE_BITS, out=lanes[:, 1])
     block -= 2 ** (LANE_BITS - 1)
     if ((rows[:, -1:] - OFFSET) % _PRIMES != _check(block)).any():
         raise OffGridError("The model decrypts off the grid.")
+    return block.astype(np.int32)
 
 
 def times_scale(rows: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from tenseal import sealapi
 
+from fedcip_client.updates import change_in_steps
+from fedcip_common import cores
 from fedcip_common.ciphertext import PART_BLOCKS, Ciphertext
 from fedcip_common.ckks_public import Sum, add_plain, context, evaluator, load_block
 from fedcip_common.ckks_secret import CkksKey, OffGridError
@@ -9,6 +11,7 @@ from fedcip_common.config import MAX_ADDITIONS
 from fedcip_common.layout import BLOCK, GRID_BITS, REMAINDER_BITS, VALUE_BITS, Layout, Tensor
 from fedcip_common.packing import CAPACITY, DEGREE, PRIMES, SCALE, times_scale
 from fedcip_common.seal_files import fields_of, framed, load, save
+from tests.support.models import as_flat
 
 LIMIT = 2 ** (GRID_BITS + VALUE_BITS)
 LAYOUT = Layout(
@@ -31,6 +34,10 @@ def summed(key, *grids):
     return key.decrypt(total.result(), grids[0].size)
 
 
+def change(layout, before, after, share, rng):
+    return change_in_steps(layout, as_flat(before), as_flat(after), share, rng).numpy()
+
+
 def test_the_parameters_give_128_bits_of_security():
     parameters = context().key_context_data()
     assert parameters.qualifiers().sec_level == sealapi.SEC_LEVEL_TYPE.TC128
@@ -46,6 +53,25 @@ def test_sums_are_exact_at_any_size_and_magnitude(key, seed):
     size, largest = int(rng.integers(1, 4 * BLOCK)), int(2 ** rng.uniform(1, 26))
     grids = rng.integers(-largest, largest, (6, size))
     assert np.array_equal(summed(key, *grids), grids.sum(0))
+
+
+@pytest.mark.parametrize("blocks", [3, 5, 8])
+def test_helper_processes_give_the_same_sums_and_use_fresh_randomness(key, blocks):
+    grid = np.random.default_rng(blocks).integers(-CAPACITY, CAPACITY, blocks * BLOCK - 7)
+    assert np.array_equal(key.decrypt(key.encrypt(grid, cores=3), grid.size), grid)
+    assert np.array_equal(key.decrypt(key.encrypt(grid), grid.size, cores=3), grid)
+    assert len(set(key.encrypt(np.zeros_like(grid), cores=3).block_digests)) == blocks
+
+
+def test_a_fault_in_a_helper_is_the_callers_and_spoils_no_later_call(key):
+    grid, stranger = np.arange(6 * BLOCK), CkksKey.generate()
+    upload = key.encrypt(grid)
+    with pytest.raises(OffGridError):
+        key.decrypt(upload.replaced({2: stranger.encrypt(grid[:1]).blocks[0]}), grid.size, cores=3)
+    assert np.array_equal(key.decrypt(upload, grid.size, cores=2), grid)
+    for helper in cores._idle:
+        helper.end()
+    assert np.array_equal(stranger.decrypt(stranger.encrypt(grid, cores=2), grid.size), grid)
 
 
 def test_the_product_with_the_scale_is_that_of_whole_numbers():
@@ -152,7 +178,7 @@ def test_updates_far_below_a_step_add_up_in_a_cohort_of_a_thousand():
     layout = Layout(tensors=(Tensor(name="weight", shape=(2, 2000), role="carrier"),))
     before = {"weight": rng.normal(0, 0.03, (2, 2000)).astype("f4")}
     after = {"weight": before["weight"] + np.float32([[2e-5], [-1e-4]])}
-    total = layout.from_grid(sum(layout.change_to_grid(before, after, 1e-3, rng) for _ in range(1000)))
+    total = layout.from_grid(sum(change(layout, before, after, 1e-3, rng) for _ in range(1000)))
     assert total["weight"].mean(1) == pytest.approx([2e-5, -1e-4], rel=0.02)
     assert total["weight"].std(1).max() < 1000**0.5 * step / 2
 
@@ -161,7 +187,7 @@ def test_a_wide_tensor_holds_large_and_small_statistics_through_the_most_additio
     rng, weight = np.random.default_rng(0), np.zeros((300, 400), "f4")
     before = {"weight": weight, "variance": np.geomspace(1e-5, 2e5, 500, dtype="f4")}
     after = {"weight": weight, "variance": before["variance"][::-1].copy()}
-    updates = [LAYOUT.change_to_grid(before, after, 0.25, rng) for _ in range(4)]
+    updates = [change(LAYOUT, before, after, 0.25, rng) for _ in range(4)]
     result = LAYOUT.from_grid(summed(key, LAYOUT.to_grid(before), *updates))
     assert result["variance"] == pytest.approx(after["variance"], rel=1e-6, abs=1.2e-6)
     assert not result["weight"].any()

@@ -10,11 +10,12 @@ import torch
 from fedcip_client import training
 from fedcip_client.ffwm import Region
 from fedcip_client.state import weights_of
+from fedcip_client.updates import CHUNK, change_in_steps
 from fedcip_common.checkpoints import load_checkpoint
 from fedcip_common.ckks_secret import CkksKey
 from fedcip_common.fingerprints import rms
 from fedcip_common.kits import ClientSecrets, open_kit
-from fedcip_common.layout import CHUNK, REMAINDER_BITS
+from fedcip_common.layout import REMAINDER_BITS
 from fedcip_common.progress import read_metrics
 from fedcip_tracer.evidence import open_evidence
 from tests.support import models
@@ -62,7 +63,7 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
     monkeypatch.setattr(training, "train", watched)
     run(folder, add_to_reference)
     last = load_checkpoint(folder / "server", history(folder).head)
-    total, remainders = np.split(key.decrypt(last, layout.size), [layout.values])
+    total, remainders = np.split(key.decrypt(last, layout.size).astype(np.int64), [layout.values])
     total[wide] = total[wide] * 2**REMAINDER_BITS + remainders
     assert np.array_equal(total, expected)
     assert any(tensor.role == "statistic" for tensor in layout.packed) == (model == "cnn-bn")
@@ -129,10 +130,36 @@ def test_the_published_equations_are_applied_as_they_stand(tmp_path):
         region.bits(2),
     )
     for is_new, marked in ((True, new + 0.5 * (bits - np.sign(new))), (False, 0.05 * bits)):
-        update = layout.gather(
-            layout.from_grid(region.update(before, after, 0.25, 2, is_new, rng)), region.positions
-        )
+        steps = torch.zeros(layout.size, dtype=torch.int32)
+        region.write(steps, models.as_flat(before), models.as_flat(after), 0.25, 2, is_new)
+        update = layout.gather(layout.from_grid(steps.numpy()), region.positions)
         assert update == pytest.approx(0.25 * (marked - old), abs=1e-6)
+        assert steps.count_nonzero() <= bits.size
+
+
+@pytest.mark.parametrize("watermark", [{}, {"alpha": 0.05, "beta": 0.5}])
+def test_a_marked_update_is_made_on_the_models_device(tmp_path, monkeypatch, watermark):
+    """A meta tensor has no values, so torch refuses to copy it to the host or to mix it with one there."""
+    region = region_of(make(tmp_path, task={"model": "cnn-bn"}, watermark=watermark), "client-00")
+    layout = region.terms.layout
+    weights = models.as_flat({each.name: np.ones(each.shape, "f4") for each in layout.packed}, "meta")
+    monkeypatch.setattr("fedcip_client.ffwm.rms", lambda values: 0.1)
+    update = change_in_steps(layout, weights, weights, 0.25, np.random.default_rng(0))
+    for is_new in (True, False):
+        region.write(update, weights, weights, 0.25, 2, is_new)
+    assert (update.device.type, update.shape) == ("meta", (layout.size,))
+
+
+def test_mixed_precision_is_used_when_asked_for_and_the_weights_stay_float32(tmp_path):
+    seen = set()
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: seen.add((module.training, output.dtype)) if module._parameters else None
+    ):
+        folder = trained(tmp_path, task=TINY, federation={"rounds": 1}, training={"precision": "mixed"})
+    assert {(True, torch.bfloat16), (False, torch.float32)} <= seen
+    assert {each.dtype for each in safetensors.torch.load_file(final_copy(folder, "client-00")).values()} == {
+        torch.float32
+    }
 
 
 def test_published_marks_are_traced(tmp_path):

@@ -34,3 +34,7 @@ def partly_frozen():
     model.register_buffer("version", torch.tensor([3, 1, 4]))
     model.register_buffer("temperature", torch.tensor(1.5))
     return model
+
+
+def as_flat(weights, device="cpu"):
+    return {name: torch.as_tensor(values, device=device).flatten() for name, values in weights.items()}

@@ -1,0 +1,34 @@
+"""Turns local training into an update of grid steps, on the device that trained."""
+
+import numpy as np
+import torch
+
+from fedcip_client.state import Flat
+from fedcip_common.layout import Layout
+
+CHUNK = 2**16
+"""So many values at a time stay in the processor's cache."""
+
+
+def change_in_steps(
+    layout: Layout, before: Flat, after: Flat, share: float, rng: np.random.Generator
+) -> torch.Tensor:
+    """`share * (after - before)`, by position.
+
+    In a large cohort that is often less than a step. So it is rounded up or down at random, with the chances
+    that make it right on average. Wide tensors have the precision to do without.
+    """
+    device = after[layout.packed[0].name].device
+    update = torch.empty(layout.size, dtype=torch.int32, device=device)
+    dither = torch.as_tensor(rng.random(CHUNK, np.float32), device=device)
+    for tensor in layout.packed:
+        old, new, steps = before[tensor.name], after[tensor.name], update[layout.spans[tensor.name]]
+        if tensor.wide:
+            change = share * (new.double() - old)
+            steps[:], update[layout.remainders[tensor.name]] = tensor.in_two(change, torch)
+            continue
+        for start in range(0, tensor.size, CHUNK):
+            part = slice(start, start + CHUNK)
+            change = (new[part] - old[part]).mul_(share / tensor.step)
+            steps[part] = change.add_(dither[: len(change)]).floor_()
+    return update

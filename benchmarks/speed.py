@@ -1,6 +1,6 @@
 """An encrypted round of FedCIP against one of NVIDIA FLARE, by turns: `make bench`.
 
-Ours is a whole round of the real server and clients in one process, without training and evaluation.
+Ours is a whole round of the real server and clients, one after another, without training and evaluation.
 """
 
 import argparse

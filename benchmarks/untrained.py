@@ -13,6 +13,7 @@ import torch
 
 from fedcip.provisioning import provision
 from fedcip_client import training
+from fedcip_common import cores
 from fedcip_common.progress import read_metrics
 from tests.support import federations
 
@@ -35,12 +36,14 @@ def configure(folder, model, clients, cohort, rounds):
 
 @dataclass
 class Clock:
-    """CPU and wall seconds, less those spent on pretending to train."""
+    """CPU seconds, with those of the helper processes, and wall seconds. Pretending to train is left out."""
 
     left_out: np.ndarray
 
     def now(self):
-        return np.array([time.process_time(), time.perf_counter()]) - self.left_out
+        stats = (Path(f"/proc/{helper.process.pid}/schedstat").read_text() for helper in cores._idle)
+        helpers = sum(int(each.split()[0]) for each in stats) / 1e9
+        return np.array([time.process_time() + helpers, time.perf_counter()]) - self.left_out
 
 
 @contextmanager
@@ -53,7 +56,6 @@ def without_training():
             parameter.data.add_(torch.rand_like(parameter).sub_(0.5), alpha=2e-3)
         clock.left_out += clock.now() - start
 
-    torch.set_num_threads(1)
     with patch.object(training, "train", nudge), patch.object(training, "accuracy", lambda *_: None):
         yield clock
 

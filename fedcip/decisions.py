@@ -14,12 +14,8 @@ def finish(federation: Path, handover: Path | None = None) -> Path:
     history = kit.read_ledger(handover).history
     if history.closing or (history.final and not history.halted):
         raise InputError("Training is over already.")
-    checkpoint = None
-    if history.halted:
-        checkpoint = history.checkpoints[history.halted.checkpoint].parent
-    if (history.head.number if checkpoint is None else checkpoint) == 0 or (
-        history.halted and not checkpoint
-    ):
+    checkpoint = history.checkpoints[history.halted.checkpoint].parent if history.halted else None
+    if not (checkpoint if history.halted else history.head.number):
         raise InputError("No round has given a sound model, so there is none to hand out.")
     return write_order(handover, kit.secrets.signing_key, Finishing(checkpoint=checkpoint))
 

@@ -14,7 +14,15 @@ from fedcip_common import signed, wire
 from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.errors import InputError
 from fedcip_common.kits import LOG_FILE, ClientKit, ClientSecrets, client_folders, open_kit
-from fedcip_common.protocol import Answer, Failure, FinalRequest, JoinRequest, Reply, TrainRequest
+from fedcip_common.protocol import (
+    Answer,
+    Failure,
+    FinalRequest,
+    JoinRequest,
+    ModelRequest,
+    Reply,
+    TrainRequest,
+)
 
 REQUESTS: dict[str, type[JoinRequest | TrainRequest | FinalRequest]] = {
     MessageType.QUERY: JoinRequest,
@@ -31,7 +39,7 @@ app = ClientApp()
 def respond(message: Message, context: Context) -> Message:
     try:
         kit = open_kit(ClientSecrets, _kit_folder(context))
-        request = REQUESTS[message.metadata.message_type].model_validate_json(wire.header_of(message.content))
+        request = _servers_request(kit, message)
         answer, ciphertext = _answer(kit, request, message)
         reply = Reply(client=kit.secrets.name, nonce=request.nonce, answer=answer)
         return Message(
@@ -49,6 +57,15 @@ def _kit_folder(context: Context) -> Path:
         return Path(str(context.node_config["kit"]))
     index = int(context.node_config["partition-id"])
     return client_folders(Path(str(context.run_config["federation"])))[index]
+
+
+def _servers_request(kit: ClientKit, message: Message) -> JoinRequest | TrainRequest | FinalRequest:
+    """Raises ValueError unless the server wrote it for this member."""
+    body = signed.unseal(kit.terms.server_key, "request", wire.header_of(message.content))
+    request = REQUESTS[message.metadata.message_type].model_validate_json(body)
+    if isinstance(request, ModelRequest) and request.client != kit.secrets.name:
+        raise ValueError("The delivery is for another member.")
+    return request
 
 
 def _answer(

@@ -40,13 +40,18 @@ class Ledger:
     opening: Opening
     history: History
     digests: list[bytes]
-    """Of each line. A ledger extends another if its digests start with the other's."""
+    """Of each line."""
     whole_bytes: int = 0
     """Where a line that a crash left half written would start."""
 
     @property
     def head(self) -> Head:
         return Head(entries=len(self.digests), digest=self.digests[-1])
+
+    def fork(self, other: "Ledger") -> int | None:
+        """The first line in which two ledgers differ. None if one of them extends the other."""
+        pairs = enumerate(zip(self.digests, other.digests, strict=False), 1)
+        return next((number for number, (ours, theirs) in pairs if ours != theirs), None)
 
 
 def read_ledger(folder: Path, server_key: bytes, terms_digest: bytes) -> Ledger:

@@ -14,6 +14,8 @@ Digest = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
 class Request(Schema):
+    """The server signs it, since Flower would carry a message from one node to another too."""
+
     nonce: bytes
     """A reply repeats it under the client's signature, so no reply serves twice."""
 
@@ -25,6 +27,8 @@ class JoinRequest(Request):
 class ModelRequest(Request):
     """Comes with a delivery."""
 
+    client: str
+    """The recipient. No other member takes it."""
     key_id: bytes
     digest: Digest
     standing: tuple[int, ...]

@@ -1,6 +1,9 @@
 """The protocol in Flower's records: a header of JSON, and ciphertext as arrays of bytes."""
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from collections.abc import Callable, Container
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 
 from fedcip_common.ciphertext import Ciphertext
 
@@ -37,3 +40,10 @@ def ciphertext_of(content: RecordDict, digest: bytes) -> Ciphertext:
     if ciphertext.digest != digest:
         raise ValueError("it does not have the digest that its header gives")
     return ciphertext
+
+
+def push_objects(message: Message, wanted: Container[str], push: Callable[[str, bytes], None]) -> None:
+    """One at a time, where Flower would first copy all. The root goes last, to show that all are there."""
+    for name, part in get_all_nested_objects(message).items():
+        if name in wanted:
+            push(name, part.deflate())

@@ -22,8 +22,7 @@ from fedcip_common.config import Config
 from fedcip_common.errors import InputError
 from fedcip_common.fingerprints import Fingerprints
 from fedcip_common.kits import FIXED_FILE, OwnerKit
-from fedcip_common.layout import BLOCK, Integers, Weights
-from fedcip_common.marks import regions
+from fedcip_common.layout import BLOCK, Weights
 from fedcip_tracer.evidence import Evidence
 
 ADAM_RATE = 1e-3
@@ -40,6 +39,7 @@ class Workshop:
             )
         self.terms, self.rng = kit.terms, np.random.default_rng(seed)
         self._evidence, self._owners_copy = evidence, evidence.owners_copy
+        self.marked_positions = evidence.marked_positions.ravel()
         self._fixed = safetensors.torch.load_file(kit.folder / FIXED_FILE)
 
         founders = len(config.federation.clients)
@@ -68,13 +68,6 @@ class Workshop:
                 block = grid[number * BLOCK : (number + 1) * BLOCK]
                 block += pattern[: block.size]
         return layout.from_grid(grid)
-
-    @property
-    def marked_positions(self) -> Integers:
-        count = 1 + max(member.region for member in self._evidence.ledger.history.members.values())
-        return regions(
-            self._evidence.secret.region_key, self.terms.layout, self.terms.marks.bits, count
-        ).ravel()
 
     def loaded(self, weights: Weights) -> nn.Module:
         load_into(self._model, self.terms.layout, weights, self._fixed)

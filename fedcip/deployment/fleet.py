@@ -21,12 +21,7 @@ from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
 from flwr.proto.run_pb2 import GetRunRequest
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
-from flwr.supercore.inflatable.inflatable_object import (
-    get_all_nested_objects,
-    get_object_tree,
-    iterate_object_tree,
-    no_object_id_recompute,
-)
+from flwr.supercore.inflatable.inflatable_object import get_object_tree, no_object_id_recompute
 from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree
 from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_key_to_bytes
 from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
@@ -35,6 +30,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedcip.deployment.credentials import SERVER_NAME, Contact
 from fedcip_common.errors import InputError
+from fedcip_common.wire import push_objects
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -74,11 +70,10 @@ class Session:
     def send(self, reply: Message) -> None:
         with no_object_id_recompute():
             reply.metadata.__dict__["_message_id"] = reply.object_id
-            tree, objects = get_object_tree(reply), get_all_nested_objects(reply)
             request = fleet_pb2.PushMessagesRequest(
                 node=self.node,
                 messages_list=[message_to_proto(remove_content_from_message(reply))],
-                message_object_trees=[tree],
+                message_object_trees=[get_object_tree(reply)],
             )
             response = self._persist(self._client.PushMessages, request)
             push = calls.make_push_object_fn_protobuf(
@@ -87,10 +82,7 @@ class Session:
                 reply.metadata.run_id,
                 response.session_id,
             )
-            # The root goes last, which is how the server knows that all of the reply is there.
-            for name in dict.fromkeys(part.object_id for part in iterate_object_tree(tree)):
-                if name in response.objects_to_push:
-                    push(name, objects[name].deflate())
+            push_objects(reply, response.objects_to_push, push)
 
     def keep_alive(self, interval: float, on_beat: Callable[[], None]) -> None:
         """Ends the session if the SuperLink no longer knows the node."""

@@ -69,9 +69,9 @@ def _take_ledger(source: Path, arriving: Path, out: Path) -> Ledger:
         os.fsync(file.fileno())  # A line that the server could still lose must not be handed over.
     ledger = ledger_in(arriving, source)
     if (out / LEDGER_FILE).exists():
-        held = ledger_in(out, source).digests
-        if held != ledger.digests[: len(held)]:
-            how = "is shorter than" if held[: len(ledger.digests)] == ledger.digests else "diverges from"
+        held = ledger_in(out, source)
+        if (fork := held.fork(ledger)) or ledger.head.entries < held.head.entries:
+            how = "diverges from" if fork else "is shorter than"
             raise LedgerError(
                 f"The ledger in {source} {how} the one in {out}, which is kept. Was the server's kit "
                 "restored from a copy? Hand over to another folder, and keep both."

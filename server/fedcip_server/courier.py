@@ -39,8 +39,8 @@ def new_nonce() -> bytes:
 
 
 class Courier:
-    def __init__(self, history: History, pace: Pace) -> None:
-        self._history, self._pace = history, pace
+    def __init__(self, history: History, signing_key: bytes, pace: Pace) -> None:
+        self._history, self._signing_key, self._pace = history, signing_key, pace
         self._nonces: dict[int, bytes] = {}
         self._sent: dict[str, tuple[int, bytes]] = {}
 
@@ -48,7 +48,8 @@ class Courier:
         self, node: int, kind: str, request: Request, timeout: float, ciphertext: Ciphertext | None = None
     ) -> Message:
         self._nonces[node] = request.nonce
-        return Message(wire.pack(request.model_dump_json().encode(), ciphertext), node, kind, ttl=timeout)
+        header = signed.seal(self._signing_key, "request", request)
+        return Message(wire.pack(header, ciphertext), node, kind, ttl=timeout)
 
     def send(self, grid: Grid, message: Message) -> str | None:
         """The message's id, or None if its node is gone."""

@@ -1,8 +1,9 @@
 """The grid of a deployment, where members come and go and are not trusted.
 
 Flower's own waits for an upload that has begun, for minutes if its sender has died. It waits for ever for a
-node that has lost a message and come back. And it leaves the objects of an unanswered message on the
-SuperLink's disk. This one does none of that, and still holds only one reply at a time.
+node that has lost a message and come back. It leaves the objects of an unanswered message on the
+SuperLink's disk. And it copies a whole message before it sends any. This one does none of that, and still
+holds only one reply at a time.
 """
 
 import time
@@ -11,10 +12,11 @@ from dataclasses import dataclass
 from math import inf
 
 from flwr.app import Error, Message, Metadata, RecordDict
-from flwr.app.message import make_message
+from flwr.app.message import make_message, remove_content_from_message
 from flwr.common.constant import ErrorCode
+from flwr.common.serde import message_to_proto
 from flwr.proto.message_pb2 import ObjectTree, PullObjectRequest
-from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest, PushAppMessagesRequest
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
 from flwr.supercore.inflatable.inflatable_object import (
     get_object_tree,
@@ -24,7 +26,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree
 from flwr.superlink.grid import HttpGrid
 
-from fedcip_common.wire import FAREWELL
+from fedcip_common.wire import FAREWELL, push_objects
 
 REPLIES_FRESH_SECONDS = 0.2
 NODES_FRESH_SECONDS = 1
@@ -67,12 +69,13 @@ class LinkGrid(HttpGrid):
         for message in messages:
             metadata = message.metadata
             session = self._online().get(metadata.dst_node_id)
-            with no_object_id_recompute():  # Or the ciphertext would be hashed twice.
-                # An upload is at most about as large as its delivery, and may be cut into parts otherwise.
-                most = 2 * _count(get_object_tree(message))
-                identifier = next(iter(super().push_messages([message])), "")
+            with no_object_id_recompute():  # Or the ciphertext would be hashed again and again.
+                tree = get_object_tree(message)
+                identifier = self._push(message, tree)
             identifiers.append(identifier)
             if identifier:
+                # An upload is at most about as large as its delivery, and may be cut into parts otherwise.
+                most = 2 * _count(tree)
                 self._sent[identifier] = _Sent(metadata, session, most, time.monotonic() + metadata.ttl)
         return identifiers
 
@@ -90,6 +93,16 @@ class LinkGrid(HttpGrid):
         deadline = time.monotonic() + FAREWELL_SECONDS
         while self._online() and time.monotonic() < deadline:
             time.sleep(REPLIES_FRESH_SECONDS)
+
+    def _push(self, message: Message, tree: ObjectTree) -> str:
+        """The message's id, which is empty if the SuperLink did not take it."""
+        client, run = self._runtime_client, self.run.run_id
+        message.metadata.__dict__["_message_id"] = tree.object_id
+        head = message_to_proto(remove_content_from_message(message))
+        taken = client.PushMessages(PushAppMessagesRequest(messages_list=[head], message_object_trees=[tree]))
+        push = calls.make_push_object_fn_protobuf(client.PushObject, self.node, run, taken.session_id)
+        push_objects(message, taken.objects_to_push, push)
+        return str(taken.message_ids[0])
 
     def _online(self) -> dict[int, str]:
         if time.monotonic() > self._nodes_seen + NODES_FRESH_SECONDS:

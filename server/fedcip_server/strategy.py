@@ -40,7 +40,7 @@ class EncryptedFedAvg(Strategy):
         self._settings, self._schedule = kit.terms.federation, kit.terms.federation.schedule
         self._ledger = LedgerWriter(kit.folder, kit.secrets.signing_key, kit.read_ledger(kit.folder))
         self._history = self._ledger.history
-        self._courier = Courier(self._history, pace)
+        self._courier = Courier(self._history, kit.secrets.signing_key, pace)
         self._roster = Roster(self._ledger, self._courier, pace, self._settings.join_timeout)
         self._steward = Steward(kit, self._ledger, self._roster, say)
         self._fingerprints = Fingerprints(kit.secrets.fingerprint_key, kit.terms.layout)
@@ -103,18 +103,18 @@ class EncryptedFedAvg(Strategy):
         total = RoundSum(self._kit.terms, self._history, self._model(parent))
         for reply in replies:
             name, answer = self._open(reply)
-            outcome = total.add(name, answer, reply.content) if isinstance(answer, Upload) else answer
-            if isinstance(outcome, int) and isinstance(answer, Upload):
-                tally.count(name, answer.evaluation)
-                tally.bytes_up += outcome
+            if not isinstance(answer, Upload):
+                tally.blame(name, answer)
+            elif fault := total.add(name, answer, reply.content):
+                tally.blame(name, fault)
             else:
-                tally.faults[name] = outcome if isinstance(outcome, str) else "malformed"
+                tally.count(name, answer.evaluation)
             del reply
+        tally.bytes_up = total.size
         self._steward.halt_if_reported(parent, tally.off_grid)
 
         checkpoint = None
         if len(total.uploads) >= MIN_UPLOADS:
-            self._loaded = None
             checkpoint, model = total.result(self._schedule.mark_written_in(server_round))
             save_checkpoint(self._kit.folder, checkpoint.number, model)
             self._loaded = checkpoint.number, model
@@ -149,7 +149,7 @@ class EncryptedFedAvg(Strategy):
             if isinstance(answer, Confirmation):
                 self._tally.count(name, answer.evaluation)
             else:
-                self._tally.faults[name] = answer if isinstance(answer, str) else "malformed"
+                self._tally.blame(name, answer)
         if not self._history.closing:
             self._steward.halt_if_reported(self._steward.final, self._tally.off_grid)
             self._ledger.append([records.Closing(unconfirmed=self._tally.faults)])
@@ -165,6 +165,7 @@ class EncryptedFedAvg(Strategy):
             model = add_plain(model, self._fingerprints.blocks(client, number, checkpoint.levels))
         request: FinalRequest | TrainRequest = FinalRequest(
             nonce=new_nonce(),
+            client=client,
             key_id=self._kit.terms.key_id,
             digest=model.digest,
             standing=checkpoint.marks.get(client, ()),

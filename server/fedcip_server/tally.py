@@ -12,7 +12,7 @@ from fedcip_common.ckks_public import Sum
 from fedcip_common.fingerprints import levels_fit
 from fedcip_common.history import History
 from fedcip_common.progress import Metrics
-from fedcip_common.protocol import Evaluation, Upload
+from fedcip_common.protocol import Answer, Evaluation, Upload
 from fedcip_common.records import Checkpoint, Fault
 from fedcip_common.terms import Terms
 
@@ -31,6 +31,10 @@ class Tally:
     def count(self, client: str, evaluation: Evaluation) -> None:
         del self.faults[client]
         self._evaluations.append(evaluation)
+
+    def blame(self, client: str, answer: Fault | Answer) -> None:
+        """An answer here is one of the wrong kind."""
+        self.faults[client] = answer if isinstance(answer, str) else "malformed"
 
     @property
     def off_grid(self) -> tuple[str, ...]:
@@ -64,9 +68,11 @@ class RoundSum:
     def __init__(self, terms: Terms, history: History, model: Ciphertext) -> None:
         self._terms, self._history, self._sum = terms, history, Sum(model)
         self.uploads: dict[str, Upload] = {}
+        self.size = 0
+        """Of those uploads, in bytes."""
 
-    def add(self, client: str, upload: Upload, content: RecordDict) -> Fault | int:
-        """Add an upload and return its size in bytes, or leave all of it out and say why."""
+    def add(self, client: str, upload: Upload, content: RecordDict) -> Fault | None:
+        """Add an upload, or leave all of it out and say why."""
         if upload.key_id != self._terms.key_id:
             return "wrong-key"
         if upload.digest in self._history.upload_digests or upload.digest in self.digests.values():
@@ -79,7 +85,8 @@ class RoundSum:
         except ValueError:
             return "corrupt"
         self.uploads[client] = upload
-        return ciphertext.size
+        self.size += ciphertext.size
+        return None
 
     @property
     def digests(self) -> dict[str, bytes]:

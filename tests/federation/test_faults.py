@@ -7,13 +7,14 @@ from flwr.app import Message, RecordDict
 
 from fedcip import decisions
 from fedcip_client import training
-from fedcip_common import wire
+from fedcip_common import signed, wire
 from fedcip_common.checkpoints import checkpoint_path, load_checkpoint
 from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.ckks_secret import CkksKey
 from fedcip_common.errors import InputError, RunStoppedError
+from fedcip_common.kits import ClientSecrets, open_kit
 from fedcip_common.progress import read_status
-from fedcip_common.protocol import Failure
+from fedcip_common.protocol import Failure, TrainRequest
 from tests.support.federations import TINY, final_copy, history, make, owner, run, trace
 from tests.support.grid import unreachable
 from tests.support.tampering import opened, resigned, round_of, when
@@ -132,6 +133,31 @@ def test_a_bad_upload_is_left_out_of_the_sum_and_recorded(tmp_path, misbehave, f
     assert [each.faults for each in past.rounds] == [{}, {"client-01": fault}, {}]
     assert np.array_equal(key.decrypt(load_checkpoint(folder / "server", past.head), size), expected)
     assert past.checkpoints[2].marks["client-01"] == (1,) and past.checkpoints[2].marks["client-00"] == (2,)
+
+
+def test_a_member_answers_only_what_the_server_signed_for_it(tmp_path):
+    """Flower would carry a message from one node to another, and every member can decrypt an upload."""
+    folder, earlier, replies = make(tmp_path, task=TINY, federation=EVERYONE | {"rounds": 1}), {}, []
+    insider = open_kit(ClientSecrets, folder / "clients" / "client-00").secrets.signing_key
+
+    def tamper(name, request, respond):
+        earlier[name] = request.content
+        if name == "client-01" and round_of(request):
+            body = signed.unverified_body(wire.header_of(request.content))
+            forged = signed.seal(insider, "request", TrainRequest.model_validate_json(body))
+            ciphertext = {"ciphertext": request.content["ciphertext"]}
+            for content in (
+                earlier["client-00"],
+                *({**wire.pack(each), **ciphertext} for each in (body, forged)),
+            ):
+                request.content = RecordDict(dict(content))
+                replies.append(respond(request))
+            request.content = earlier[name]
+        return respond(request)
+
+    run(folder, tamper)
+    assert [reply.error.reason for reply in replies] == ["bad-setup"] * 3
+    assert not history(folder).rounds[0].faults
 
 
 def test_a_sum_of_two_uploads_is_not_applied(tmp_path):

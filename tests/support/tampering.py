@@ -10,7 +10,7 @@ from fedcip_common.protocol import Reply, TrainRequest
 def round_of(request):
     if request.metadata.message_type != MessageType.TRAIN:
         return None
-    return TrainRequest.model_validate_json(wire.header_of(request.content)).round
+    return TrainRequest.model_validate_json(signed.unverified_body(wire.header_of(request.content))).round
 
 
 def opened(reply):

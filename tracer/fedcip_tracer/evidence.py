@@ -11,8 +11,9 @@ from fedcip_common.ckks_secret import CkksKey, OffGridError
 from fedcip_common.errors import InputError
 from fedcip_common.history import History
 from fedcip_common.kits import INITIAL_FILE, SECRETS_FILE, OwnerKit, OwnerSecrets, open_kit
-from fedcip_common.layout import Weights
+from fedcip_common.layout import Integers, Weights
 from fedcip_common.ledger import LEDGER_FILE, Ledger
+from fedcip_common.marks import regions
 from fedcip_common.records import Checkpoint
 from fedcip_common.terms import Terms
 
@@ -29,6 +30,14 @@ class Evidence:
     def __post_init__(self) -> None:
         if self.secret.commitment(self.ledger.opening.terms) != self.ledger.opening.commitment:
             raise InputError("The owner's secret is not the one to which the ledger's opening commits.")
+
+    @property
+    def marked_positions(self) -> Integers:
+        """A row for each member, in the ledger's order."""
+        numbers = [member.region for member in self.ledger.history.members.values()]
+        return regions(self.secret.region_key, self.terms.layout, self.terms.marks.bits, max(numbers) + 1)[
+            numbers
+        ]
 
 
 def open_owner_kit(federation: Path) -> OwnerKit:

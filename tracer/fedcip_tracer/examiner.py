@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedcip_common.fingerprints import PATTERN_SD, Fingerprints
 from fedcip_common.layout import Floats, Weights
-from fedcip_common.marks import mark_bits, regions
+from fedcip_common.marks import mark_bits
 from fedcip_tracer.adapters import unmerged
 from fedcip_tracer.candidates import possible_training_deliveries
 from fedcip_tracer.evidence import Evidence
@@ -26,10 +26,7 @@ class Examiner:
         self.evidence = evidence
         terms, members = evidence.terms, evidence.ledger.history.members
         self._clients = list(members)
-        numbers = [member.region for member in members.values()]
-        self._positions = regions(
-            evidence.secret.region_key, terms.layout, terms.marks.bits, max(numbers) + 1
-        )[numbers]
+        self._positions = evidence.marked_positions
         cycles = terms.federation.schedule.final_cycle
         self._bits = np.stack(
             [mark_bits(evidence.secret.mark_key(name), terms.marks.bits, cycles) for name in members]

@@ -16,6 +16,7 @@ from fedcip_tracer.realign.frame import Frame, frames
 from fedcip_tracer.realign.matching import Source, match_blind
 from fedcip_tracer.realign.scales import Target
 from fedcip_tracer.suspect import Suspect
+from fedcip_tracer.wording import listed
 
 __all__ = ["View", "Views", "views"]
 
@@ -59,17 +60,17 @@ def views(
             if weights and not any(_is_same(weights, view.weights) for view in result):
                 result.append(View(label, True, weights))
         if changed := [name for name in sure if sure[name] is not found.get(name)]:
-            notes.append(f"Channels were realigned to the owner's copy in {_listed(changed)}.")
+            notes.append(f"Channels were realigned to the owner's copy in {listed(changed)}.")
         if doubtful:
-            notes.append(f"The file only faintly resembles the owner's copy in {_listed(sorted(doubtful))}.")
+            notes.append(f"The file only faintly resembles the owner's copy in {listed(sorted(doubtful))}.")
 
     if not result:
         return Views([], ["No layer of the file matches one that carries marks: it is another architecture."])
     if missing := [name for name in carriers if name not in matched]:
-        notes.append(f"Of the layers that carry marks, nothing in the file resembles {_listed(missing)}.")
+        notes.append(f"Of the layers that carry marks, nothing in the file resembles {listed(missing)}.")
     if unknown := [name for name in carriers if name in symmetries.unknown]:
         notes.append(
-            f"The symmetries of {_listed(unknown)} are unknown, so a disguise there may not have been undone."
+            f"The symmetries of {listed(unknown)} are unknown, so a disguise there may not have been undone."
         )
     return Views(result, notes)
 
@@ -122,7 +123,3 @@ def _blanked(
             values = np.where(visible, reference[name], np.float32(0))
             targets[name] = Target(frame.fold(values), frame.fold(visible), frame.scalable)
     return targets
-
-
-def _listed(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -123,14 +123,13 @@ class Handovers:
         return f"{ledger.head.entries:07}-{len(list(staging.rglob('*.ckks')))}"
 
     def _require_extension(self, ledger: Ledger) -> None:
-        held, offered = self._held.evidence.ledger.digests if self._held else [], ledger.digests
-        for number, (first, second) in enumerate(zip(held, offered, strict=False), 1):
-            if first != second:
-                raise ConflictError(
-                    f"The ledger does not extend the one held: they differ from record {number:,} on. The "
-                    "server has signed two histories, so keep both files."
-                )
-        if len(offered) < len(held):
+        held = self._held.evidence.ledger if self._held else ledger
+        if number := held.fork(ledger):
+            raise ConflictError(
+                f"The ledger does not extend the one held: they differ from record {number:,} on. The "
+                "server has signed two histories, so keep both files."
+            )
+        if (offered := ledger.head.entries) < held.head.entries:
             raise OlderLedgerError(
-                f"The ledger is older than the one held: it has {len(offered):,} of {len(held):,} records."
+                f"The ledger is older than the one held: it has {offered:,} of {held.head.entries:,} records."
             )

@@ -1,5 +1,11 @@
 """Real federations in which a small random change stands in for training, so that only our cost is left."""
 
+import os
+
+os.environ.setdefault(
+    "OMP_WAIT_POLICY", "passive"
+)  # Or torch's threads spin on after the pretended training.
+
 import tempfile
 import time
 from contextlib import contextmanager, suppress

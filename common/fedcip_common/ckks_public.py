@@ -56,14 +56,21 @@ def encode(values: Integers) -> Any:
     return plaintext_of(pack(values))
 
 
-def add_plain(model: Ciphertext, additions: Mapping[int, Integers]) -> Ciphertext:
-    """Add grid values to some blocks. The other blocks are shared with `model`."""
-    changes = {}
-    for number, values in additions.items():
-        block = load_block(model.blocks[number])
-        evaluator().add_plain_inplace(block, encode(values))
-        changes[number] = save(block)
-    return model.replaced(changes)
+class Original:
+    """A model of which copies are made with different additions. A block is loaded once for all of them."""
+
+    def __init__(self, model: Ciphertext) -> None:
+        self.model, self._blocks = model, dict[int, Any]()
+
+    def plus(self, additions: Mapping[int, Integers]) -> Ciphertext:
+        """With grid values added to some blocks. The other blocks are shared."""
+        changes, total = {}, sealapi.Ciphertext()
+        for number, values in additions.items():
+            if number not in self._blocks:
+                self._blocks[number] = load_block(self.model.blocks[number])
+            evaluator().add_plain(self._blocks[number], encode(values), total)
+            changes[number] = save(total)
+        return self.model.replaced(changes)
 
 
 def is_secret_key(blob: bytes) -> bool:

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 MOST_CORES = 8
 """With more, the caller would do little but copy."""
-LEAST_JOBS = 3
+LEAST_JOBS = 4
+"""For each core. With fewer, a helper would not repay its start and its memory."""
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -67,7 +68,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 def spread(work: Callable[[Job], Result], jobs: Sequence[Job], cores: int) -> Iterator[Result]:
     """`map(work, jobs)` on so many cores. All three can be pickled, and no job is callable."""
-    cores = min(cores, MOST_CORES, len(jobs)) if len(jobs) >= LEAST_JOBS else 1
+    cores = max(1, min(cores, MOST_CORES, len(jobs) // LEAST_JOBS))
     _idle[:] = [helper for helper in _idle if helper.process.poll() is None]
     helpers = [_idle.pop() if _idle else _Helper() for _ in range(cores - 1)]
     try:

@@ -86,9 +86,9 @@ class Fingerprints:
         blocks: dict[int, Integers] = {}
         for run, part in self._parts():
             number, offset = divmod(run.start, BLOCK)
-            uniform = (coarse[part] + (fine[part] + 0.5) / 2**16) / 128 - 1
-            block = blocks.setdefault(number, np.zeros(BLOCK, np.int64))
-            block[offset : offset + uniform.size] = np.rint(uniform * amplitudes[run.tensor.name])
+            uniform = (coarse[part].astype(np.int32) << 16 | fine[part]) + (0.5 - 2**23)
+            block = blocks.setdefault(number, np.zeros(BLOCK, np.int32))
+            block[offset : offset + uniform.size] = np.rint(uniform * (amplitudes[run.tensor.name] / 2**23))
         return blocks
 
     def gather(self, weights: Mapping[str, Floats]) -> Floats:

@@ -88,21 +88,31 @@ ClientKit = Kit[ClientSecrets]
 
 
 def open_kit(kind: type[S], folder: Path) -> Kit[S]:
-    expected = kind.model_fields["format"].default
-    role = expected.split("-")[1]
     try:
         content, terms = (folder / SECRETS_FILE).read_bytes(), (folder / TERMS_FILE).read_bytes()
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise InputError(f"{folder} is no {role} kit: there is no {error.filename}.") from None
-    try:
-        if (found := json.loads(content)["format"]) != expected:
-            raise InputError(f"{folder} is no {role} kit that this release knows: its format is {found!r}.")
-        secrets = kind.model_validate_json(content)
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder / SECRETS_FILE} is damaged. Restore it from a copy.") from None
+        raise InputError(f"{folder} is no {_role(kind)} kit: there is no {error.filename}.") from None
+    secrets: S = _parse_secrets(kind, content, folder)
     if keys.digest(terms) != secrets.terms:
         raise InputError(f"{folder / TERMS_FILE} was edited. A federation's terms cannot change.")
     return Kit(folder, parse_terms(terms), secrets)
+
+
+def _role(kind: type[S]) -> str:
+    return kind.__name__.removesuffix("Secrets").lower()
+
+
+@lru_cache(maxsize=16)
+def _parse_secrets(kind: type[S], content: bytes, folder: Path) -> S:
+    """A client opens its kit for each message, and the CKKS key in it is long."""
+    try:
+        if (found := json.loads(content)["format"]) != kind.model_fields["format"].default:
+            raise InputError(
+                f"{folder} is no {_role(kind)} kit that this release knows: its format is {found!r}."
+            )
+        return kind.model_validate_json(content)
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / SECRETS_FILE} is damaged. Restore it from a copy.") from None
 
 
 @lru_cache(maxsize=4)

@@ -18,8 +18,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedcip_common import records
 from fedcip_common.checkpoints import load_checkpoint, prune_checkpoints, save_checkpoint
-from fedcip_common.ciphertext import Ciphertext
-from fedcip_common.ckks_public import add_plain
+from fedcip_common.ckks_public import Original
 from fedcip_common.fingerprints import Fingerprints
 from fedcip_common.kits import ServerKit
 from fedcip_common.ledger import LedgerWriter
@@ -44,7 +43,7 @@ class EncryptedFedAvg(Strategy):
         self._roster = Roster(self._ledger, self._courier, pace, self._settings.join_timeout)
         self._steward = Steward(kit, self._ledger, self._roster, say)
         self._fingerprints = Fingerprints(kit.secrets.fingerprint_key, kit.terms.layout)
-        self._loaded: tuple[int, Ciphertext] | None = None
+        self._loaded: tuple[int, Original] | None = None
         self._tally = Tally((), {})
         self._recipients: dict[int, str] = {}
 
@@ -82,7 +81,7 @@ class EncryptedFedAvg(Strategy):
             return iter(())
         self._tally = Tally(cohort, missing)
         checkpoint = self._history.head
-        self._model(checkpoint)  # If it cannot be read, no delivery is recorded.
+        self._load(checkpoint)  # If it cannot be read, no delivery is recorded.
         share = shares({name: self._history.joined[name].samples for name in present})
         self._ledger.append(
             [
@@ -100,7 +99,7 @@ class EncryptedFedAvg(Strategy):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, MetricRecord]:
         """Sum the uploads one at a time, and make the result the next checkpoint."""
         tally, parent = self._tally, self._history.head
-        total = RoundSum(self._kit.terms, self._history, self._model(parent))
+        total = RoundSum(self._kit.terms, self._history, self._load(parent).model)
         for reply in replies:
             name, answer = self._open(reply)
             if not isinstance(answer, Upload):
@@ -117,7 +116,7 @@ class EncryptedFedAvg(Strategy):
         if len(total.uploads) >= MIN_UPLOADS:
             checkpoint, model = total.result(self._schedule.mark_written_in(server_round))
             save_checkpoint(self._kit.folder, checkpoint.number, model)
-            self._loaded = checkpoint.number, model
+            self._loaded = checkpoint.number, Original(model)
         self._ledger.append(
             [
                 records.Round(
@@ -159,10 +158,11 @@ class EncryptedFedAvg(Strategy):
         self, client: str, checkpoint: records.Checkpoint, training: tuple[int, float] | None
     ) -> Message:
         """`training` is the round and the client's share, and None for a final copy."""
-        model = self._model(checkpoint)
+        original = self._load(checkpoint)
+        model = original.model
         if self._kit.terms.watermark.fingerprint:
             number = checkpoint.number if training else None
-            model = add_plain(model, self._fingerprints.blocks(client, number, checkpoint.levels))
+            model = original.plus(self._fingerprints.blocks(client, number, checkpoint.levels))
         request: FinalRequest | TrainRequest = FinalRequest(
             nonce=new_nonce(),
             client=client,
@@ -183,9 +183,9 @@ class EncryptedFedAvg(Strategy):
         name = self._recipients[opened.node]
         return name, opened.answer if opened.client in (None, name) else "forged"
 
-    def _model(self, checkpoint: records.Checkpoint) -> Ciphertext:
+    def _load(self, checkpoint: records.Checkpoint) -> Original:
         if not self._loaded or self._loaded[0] != checkpoint.number:
-            self._loaded = checkpoint.number, load_checkpoint(self._kit.folder, checkpoint)
+            self._loaded = checkpoint.number, Original(load_checkpoint(self._kit.folder, checkpoint))
         return self._loaded[1]
 
     def _publish(self, metrics: Metrics) -> MetricRecord:

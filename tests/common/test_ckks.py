@@ -5,7 +5,7 @@ from tenseal import sealapi
 from fedcip_client.updates import change_in_steps
 from fedcip_common import cores
 from fedcip_common.ciphertext import PART_BLOCKS, Ciphertext
-from fedcip_common.ckks_public import Sum, add_plain, context, evaluator, load_block
+from fedcip_common.ckks_public import Original, Sum, context, evaluator, load_block
 from fedcip_common.ckks_secret import CkksKey, OffGridError
 from fedcip_common.config import MAX_ADDITIONS
 from fedcip_common.layout import BLOCK, GRID_BITS, REMAINDER_BITS, VALUE_BITS, Layout, Tensor
@@ -55,20 +55,26 @@ def test_sums_are_exact_at_any_size_and_magnitude(key, seed):
     assert np.array_equal(summed(key, *grids), grids.sum(0))
 
 
+@pytest.fixture
+def eager_helpers(monkeypatch):
+    monkeypatch.setattr(cores, "LEAST_JOBS", 1)
+
+
 @pytest.mark.parametrize("blocks", [3, 5, 8])
-def test_helper_processes_give_the_same_sums_and_use_fresh_randomness(key, blocks):
+def test_helper_processes_give_the_same_sums_and_use_fresh_randomness(key, eager_helpers, blocks):
     grid = np.random.default_rng(blocks).integers(-CAPACITY, CAPACITY, blocks * BLOCK - 7)
     assert np.array_equal(key.decrypt(key.encrypt(grid, cores=3), grid.size), grid)
     assert np.array_equal(key.decrypt(key.encrypt(grid), grid.size, cores=3), grid)
     assert len(set(key.encrypt(np.zeros_like(grid), cores=3).block_digests)) == blocks
 
 
-def test_a_fault_in_a_helper_is_the_callers_and_spoils_no_later_call(key):
+def test_a_fault_in_a_helper_is_the_callers_and_spoils_no_later_call(key, eager_helpers):
     grid, stranger = np.arange(6 * BLOCK), CkksKey.generate()
     upload = key.encrypt(grid)
     with pytest.raises(OffGridError):
         key.decrypt(upload.replaced({2: stranger.encrypt(grid[:1]).blocks[0]}), grid.size, cores=3)
     assert np.array_equal(key.decrypt(upload, grid.size, cores=2), grid)
+    assert cores._idle
     for helper in cores._idle:
         helper.end()
     assert np.array_equal(stranger.decrypt(stranger.encrypt(grid, cores=2), grid.size), grid)
@@ -90,7 +96,9 @@ def test_any_neighbours_among_the_extremes_come_back(key):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_block_full_of_the_largest_values_survives_with_room_for_a_fingerprint(key, sign):
     grid = np.full(BLOCK, sign * LIMIT)
-    assert np.array_equal(key.decrypt(add_plain(key.encrypt(grid), {0: grid // 2}), BLOCK), grid + grid // 2)
+    original = Original(key.encrypt(grid))
+    for added in (grid // 2, -grid // 4):
+        assert np.array_equal(key.decrypt(original.plus({0: added}), BLOCK), grid + added)
 
 
 @pytest.mark.parametrize("seed", range(12))

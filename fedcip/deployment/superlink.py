@@ -84,7 +84,8 @@ class SuperLink:
 
     def _start(self, *command: str) -> subprocess.Popen[bytes]:
         folder = self._kit / LINK_FOLDER
-        environment = {"FLWR_LOG_LEVEL": "ERROR"} | flower_environment()
+        # With an arena for each of Flower's threads, memory that one has freed is lost to the others.
+        environment = {"FLWR_LOG_LEVEL": "ERROR", "MALLOC_ARENA_MAX": "1"} | flower_environment()
         environment |= {"FLWR_HOME": str(folder), KIT_VARIABLE: str(self._kit), "PYTHONUNBUFFERED": "1"}
         return self._stack.enter_context(kept(command, environment, None, locks=[self._lock], cwd=folder))
 

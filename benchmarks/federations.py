@@ -39,14 +39,17 @@ def federation(arguments, name, seed, engine=False, **tables):
         "federation": {"seed": seed},
         "simulation": {"keep-received": True},
     }
-    config, folder = federations.config(base, **tables), arguments.runs / f"{name}-{seed}"
+    return finished(federations.config(base, **tables), arguments.runs / f"{name}-{seed}", engine)
+
+
+def finished(config, folder, engine=False):
     if not (folder / "owner").exists() or not federations.history(folder).closing:
         if engine:
             simulate(config, folder, say=lambda line: None)
         else:
-            with same_draws(seed):
+            with same_draws(config.federation.seed):
                 provision(config, folder)
-            with same_draws(seed):
+            with same_draws(config.federation.seed):
                 federations.run(folder)
     return folder
 

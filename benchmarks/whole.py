@@ -69,7 +69,8 @@ def row(name, whole, rounds, accuracy):
 def simulated(arguments, root):
     """The defaults are the paper's setting: 10 clients, 5 a round, 2 epochs."""
     task = {"model": arguments.model, "dataset": arguments.dataset, "data-dir": arguments.data_dir}
-    tables = {"task": task, "federation": {"rounds": arguments.rounds}, "training": {"device": "cpu"}}
+    training = {"device": "cpu", "precision": arguments.precision}
+    tables = {"task": task, "federation": {"rounds": arguments.rounds}, "training": training}
     (root / "federation.toml").write_text(tomli_w.dumps(tables))
     began, folder = time.time(), root / "run"
     command = [sys.executable, "-m", "fedcip", "simulate", root / "federation.toml", "--out", folder]
@@ -122,6 +123,7 @@ if __name__ == "__main__":
     parser.add_argument("runs", nargs="*", default=list(runs))
     parser.add_argument("--model", default="cnn")
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--precision", default="auto", help="of a simulated run, as training.precision")
     parser.add_argument("--dataset", default="fashion-mnist")
     parser.add_argument("--data-dir", default="/usr/share/datasets/fashion-mnist")
     options = parser.parse_args()

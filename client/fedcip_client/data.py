@@ -3,7 +3,6 @@
 import gzip
 import zipfile
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,7 +67,6 @@ class Dataset:
         return type(self)(train, test, labels, self.columns)
 
 
-@lru_cache(maxsize=1)  # Simulated clients share a process, and often a data set.
 def load_dataset(name: str, data_dir: str | None, size: Size = None) -> Dataset:
     """Images in class folders are scaled and cropped to `size`, a height and a width."""
     if name == "digits":

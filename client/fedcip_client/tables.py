@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,8 @@ from fedcip_textwm.labels import spelling
 from fedcip_textwm.reading import HEADER_LINES, LABEL_NAMES, TEXT_NAMES
 
 SUFFIXES = (".csv", ".tsv")
+_JOINT = "\0"
+_SWAPPED_MARKS = str.maketrans(",.", ".,")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Header:
     line: int
     delimiter: str
     names: list[str]
+
+    def is_repeated_in(self, row: list[str]) -> bool:
+        return all(field.strip().casefold() == name for field, name in zip(row, self.names, strict=False))
 
 
 @dataclass(frozen=True)
@@ -56,47 +62,51 @@ def read_table(path: Path, header: Header) -> Table:
             f"{path}, line {header.line}: each column needs its own name, and one must be `label`."
         )
     label, features = names.index(labelled[0]), [names.index(name) for name in columns]
-    rows = _rows(path, header, max(label, *features) + 1)
-    cells = [[row[index] for index in features] for row in rows.values()]
-    commas = [cell for row in cells for cell in row if "," in cell]
-    if any(not re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell) for cell in commas):
-        cells = [[cell.translate({ord(","): ".", ord("."): ","}) for cell in row] for row in cells]
+    lines, labels, rows = [], [], []
+    for line, fields in _rows(path, header, max(label, *features) + 1):
+        lines.append(line)
+        labels.append(fields[label].strip())
+        rows.append(_JOINT.join([fields[index] for index in features]))  # Far less memory than a list's.
+        if not labels[-1]:
+            raise InputError(f"{path}, line {line}: this row has no label.")
+    if not rows:
+        raise InputError(f"{path} has no rows below its header.")
+    commas = (cell.strip() for row in rows if "," in row for cell in row.split(_JOINT) if "," in cell)
+    is_decimal = any(not re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell) for cell in commas)
 
     x = np.empty((len(rows), len(columns)), np.float32)
-    for values, numbers, (line, row) in zip(x, cells, rows.items(), strict=True):
+    for values, line, row in zip(x, lines, rows, strict=True):
+        numbers = (row.translate(_SWAPPED_MARKS) if is_decimal else row).split(_JOINT, len(columns) - 1)
         try:
-            values[:] = numbers
+            values[:] = list(map(float, numbers))
         except ValueError:
             values[:] = list(map(_number, numbers))
-        if not row[label]:
-            raise InputError(f"{path}, line {line}: this row has no label.")
         if not np.isfinite(values).all():
-            column = features[np.isfinite(values).argmin()]
+            column = int(np.isfinite(values).argmin())
             raise InputError(
-                f"{path}, line {line}: {names[column]} is {row[column]!r}. Every column but the labels "
-                "must hold numbers, with one kind of decimal mark and no thousands separator."
+                f"{path}, line {line}: {columns[column]} is {row.split(_JOINT)[column].strip()!r}. Every "
+                "column but the labels must hold numbers, with one kind of decimal mark and no thousands "
+                "separator."
             )
-    return Table(tuple(columns), x, [spelling(row[label]) for row in rows.values()])
+    return Table(tuple(columns), x, list(map(spelling, labels)))
 
 
-def _rows(path: Path, header: Header, width: int) -> dict[int, list[str]]:
-    rows = {}
+def _rows(path: Path, header: Header, width: int) -> Iterator[tuple[int, list[str]]]:
+    """With their line numbers, and without blank rows and repeats of the header."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             reader = csv.reader(
                 islice(file, header.line, None), delimiter=header.delimiter, skipinitialspace=True
             )
-            for fields in reader:
-                row, line = [field.strip() for field in fields], header.line + reader.line_num
-                if any(row) and [field.casefold() for field in row] != header.names:
-                    if len(row) < width or any(row[width:]):
-                        raise InputError(f"{path}, line {line}: there are {len(row)} fields, not {width}.")
-                    rows[line] = row
+            for row in reader:
+                if not any(map(str.strip, row)) or header.is_repeated_in(row):
+                    continue
+                line = header.line + reader.line_num
+                if len(row) < width or any(map(str.strip, row[width:])):
+                    raise InputError(f"{path}, line {line}: there are {len(row)} fields, not {width}.")
+                yield line, row
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not CSV in UTF-8: {error}.") from error
-    if not rows:
-        raise InputError(f"{path} has no rows below its header.")
-    return rows
 
 
 def _number(cell: str) -> float:

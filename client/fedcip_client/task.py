@@ -1,7 +1,7 @@
 """A client's model and data, from the federation's terms and the client's own settings."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +52,8 @@ def load_task(kit: ClientKit, settings: LocalSettings, joining: bool = False) ->
 
 _model = lru_cache(maxsize=1)(build_model)
 """Simulated clients share a process. Each loads a whole state into the model before it uses it."""
+_dataset = cache(load_dataset)
+"""Read once a run. Between them, simulated clients hold the federation's data, however it is split."""
 
 
 def load_data(terms: Terms, settings: LocalSettings, name: str) -> tuple[Data, Data]:
@@ -61,9 +63,7 @@ def load_data(terms: Terms, settings: LocalSettings, name: str) -> tuple[Data, D
     shape = terms.sample_shape
     size = (shape[1], shape[2]) if len(shape) == 3 else None
     dataset = (
-        load_dataset(settings.dataset, settings.data_dir, size)
-        .in_order(terms.labels)
-        .with_columns(terms.columns)
+        _dataset(settings.dataset, settings.data_dir, size).in_order(terms.labels).with_columns(terms.columns)
     )
     train, test = dataset.train, dataset.test
     if train.x.shape[1:] != shape:

@@ -5,6 +5,7 @@ A leak may surface years after the run, so these outputs are part of the stored 
 
 import hashlib
 import json
+import secrets
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,10 @@ from numpy.typing import NDArray
 from fedcip_common.layout import Integers
 
 KEY_BYTES = 32
+
+
+def new_key() -> bytes:
+    return secrets.token_bytes(KEY_BYTES)
 
 
 def digest(data: bytes | memoryview) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fedcip.provisioning import stored_config
-from fedcip.provisioning.members import local_settings
+from fedcip.provisioning.members import issue_client_kit, local_settings
 from fedcip_common import signed
 from fedcip_common.config import MAX_ADDITIONS, check_name
 from fedcip_common.errors import InputError
@@ -33,8 +33,6 @@ def with_membership_orders(history: History, orders: Iterable[Order]) -> History
 
 def enrol(owner: OwnerKit, handover: Path | None, name: str, out: Path) -> Path:
     """Write the new member's kit to `out`, and return the order that admits it."""
-    from fedcip.provisioning.issuing import issue_client_kit  # Imports torch.
-
     with locked(owner.folder, f"Another command is changing the members in {owner.folder}."):
         history = _known_history(owner, handover)
         region = max(member.region for member in history.members.values()) + 1

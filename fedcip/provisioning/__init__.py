@@ -21,9 +21,7 @@ def provisioned(config: Config, out: Path) -> Iterator[int]:
     """Make the kits unless `out` has them already, and hold its lock. Yields the lock's descriptor."""
     blueprint = None
     if not any((out / name).exists() for name in (*PARTS, f"{STAGING}/{READY}")):
-        from fedcip.provisioning.blueprint import (
-            draw_up,
-        )  # Imports torch, which a resumed run does not need here.
+        from fedcip.provisioning.blueprint import draw_up  # Imports torch, which a resumed run need not.
 
         blueprint = draw_up(config)  # Before the folder is made, so that bad input leaves nothing behind.
     out.mkdir(0o700, parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """Draws the keys, encrypts the first model, opens the ledger and writes each kit."""
 
-import secrets
 from pathlib import Path
 
 import safetensors.numpy
@@ -9,23 +8,22 @@ from fedcip.deployment import credentials
 from fedcip.deployment.proxy import write_proxy_kit
 from fedcip.provisioning.blueprint import Blueprint
 from fedcip.provisioning.flower_app import app_bundle, write_flower_files
-from fedcip.provisioning.members import founder_settings
+from fedcip.provisioning.members import founder_settings, issue_client_kit
 from fedcip_common import keys, kits
 from fedcip_common.checkpoints import save_checkpoint
 from fedcip_common.ckks_secret import CkksKey
-from fedcip_common.config import Config, LocalSettings
+from fedcip_common.config import Config
 from fedcip_common.files import write_durably
 from fedcip_common.fingerprints import measure_levels
-from fedcip_common.layout import Integers
 from fedcip_common.ledger import open_ledger
 from fedcip_common.marks import regions
-from fedcip_common.records import Checkpoint, Enrolled, Opening
+from fedcip_common.records import Checkpoint, Opening
 from fedcip_common.terms import Terms
 
 
 def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) -> None:
     """Write into `staging` what will be moved to `home`."""
-    master, server_key, ckks_key = _new_key(), _new_key(), CkksKey.generate()
+    master, server_key, ckks_key = keys.new_key(), keys.new_key(), CkksKey.generate()
     audit, layout = kits.audit_secret(master), blueprint.layout
     grid = layout.to_grid(blueprint.weights)
     initial = safetensors.numpy.save(layout.from_grid(grid) | blueprint.bases)
@@ -94,28 +92,3 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
     opening = Opening(terms=digest, commitment=audit.commitment(digest), checkpoint=first)
     open_ledger(server.folder, server_key, opening, members)
     write_flower_files(staging, home)
-
-
-def issue_client_kit(
-    owner: kits.OwnerKit, folder: Path, name: str, region: int, positions: Integers, settings: LocalSettings
-) -> Enrolled:
-    """Write a member's kit, and return the record that admits it. Only the kit has its private keys."""
-    own = kits.ClientSecrets(
-        terms=owner.secrets.terms,
-        name=name,
-        signing_key=_new_key(),
-        mark_key=owner.secrets.audit.mark_key(name),
-        positions=tuple(positions.tolist()),
-        ckks_key=owner.secrets.ckks_key,
-    )
-    kits.write_kit(folder, (owner.folder / kits.TERMS_FILE).read_bytes(), own)
-    write_durably(folder / kits.FIXED_FILE, (owner.folder / kits.FIXED_FILE).read_bytes())
-    kits.write_local_settings(folder, settings)
-    node_key, node_point = credentials.new_node_key()
-    particulars = {"node_key": node_key, "shared_data": settings.share and Path(settings.dataset).name}
-    credentials.write_contact(folder, credentials.read_contact(owner.folder).model_copy(update=particulars))
-    return Enrolled(client=name, region=region, key=keys.public_key(own.signing_key), node_key=node_point)
-
-
-def _new_key() -> bytes:
-    return secrets.token_bytes(keys.KEY_BYTES)

@@ -1,8 +1,14 @@
-"""What each client's `client.toml` starts as."""
+"""A member's kit, and what its `client.toml` starts as."""
 
+from pathlib import Path
 from typing import Any
 
+from fedcip.deployment import credentials
+from fedcip_common import keys, kits
 from fedcip_common.config import OWN_NAME, Config, LocalSettings, Share, Sources
+from fedcip_common.files import write_durably
+from fedcip_common.layout import Integers
+from fedcip_common.records import Enrolled
 
 
 def local_settings(config: Config, name: str, share: Share | None = None) -> LocalSettings:
@@ -21,3 +27,24 @@ def founder_settings(config: Config, index: int) -> LocalSettings:
     task, names = config.task, config.federation.clients
     share = Share(index=index, of=len(names), partition=task.partition, concentration=task.concentration)
     return local_settings(config, names[index], None if task.is_per_client else share)
+
+
+def issue_client_kit(
+    owner: kits.OwnerKit, folder: Path, name: str, region: int, positions: Integers, settings: LocalSettings
+) -> Enrolled:
+    """Write a member's kit, and return the record that admits it. Only the kit has its private keys."""
+    own = kits.ClientSecrets(
+        terms=owner.secrets.terms,
+        name=name,
+        signing_key=keys.new_key(),
+        mark_key=owner.secrets.audit.mark_key(name),
+        positions=tuple(positions.tolist()),
+        ckks_key=owner.secrets.ckks_key,
+    )
+    kits.write_kit(folder, (owner.folder / kits.TERMS_FILE).read_bytes(), own)
+    write_durably(folder / kits.FIXED_FILE, (owner.folder / kits.FIXED_FILE).read_bytes())
+    kits.write_local_settings(folder, settings)
+    node_key, node_point = credentials.new_node_key()
+    particulars = {"node_key": node_key, "shared_data": settings.share and Path(settings.dataset).name}
+    credentials.write_contact(folder, credentials.read_contact(owner.folder).model_copy(update=particulars))
+    return Enrolled(client=name, region=region, key=keys.public_key(own.signing_key), node_key=node_point)

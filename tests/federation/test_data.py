@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedcip_client import data
 from fedcip_client.data import load_dataset
 from fedcip_client.models import build_model
 from fedcip_client.partitions import owners
 from fedcip_common.config import Share
 from fedcip_common.errors import InputError
-from tests.support.federations import final_copy, make, trace, trained
+from tests.support.federations import final_copy, make, owner, run, trace, trained
 
 IMAGES = np.random.default_rng(0).integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
 LABELS = np.arange(40) % 4
@@ -64,6 +65,35 @@ def test_class_folders_keep_the_federations_label_order(tmp_path):
     dataset = load_dataset(str(tmp_path), None).in_order(tuple("abcdefgh"))
     assert np.array_equal(dataset.train.x[0], IMAGES[0].transpose(2, 0, 1))
     assert dataset.test.y.tolist() == [1, 1, 3, 3, 5, 5, 7, 7]
+
+
+def test_scans_of_16_bits_keep_their_shades_and_a_large_photo_its_picture(tmp_path):
+    ramp = np.tile(np.linspace(0, 65535, 512).astype(np.uint16), (512, 1))
+    (tmp_path / "a").mkdir()
+    Image.fromarray(ramp).save(tmp_path / "a" / "scan.png")
+    Image.fromarray((ramp >> 8).astype(np.uint8)).save(tmp_path / "a" / "photo.jpg")
+    for image in load_dataset(str(tmp_path), None, (16, 16)).train.x:
+        assert image[0, 0] == pytest.approx(np.arange(8, 256, 16), abs=3)
+    Image.fromarray(ramp.astype(np.float32)).save(tmp_path / "a" / "raw.tiff")
+    with pytest.raises(InputError, match=r"raw\.tiff has pixels of 32 bits"):
+        load_dataset(str(tmp_path), None, (16, 16))
+
+
+def test_kits_are_made_from_the_data_as_it_is_now_and_each_client_reads_its_own_once(tmp_path, monkeypatch):
+    task, federation = {"dataset": str(tmp_path / "{client}.npz")}, {"clients": 3, "fraction": 1, "rounds": 2}
+    for classes in (2, 4):
+        for client in range(3):
+            npz(
+                tmp_path / f"client-0{client}.npz",
+                y_train=LABELS[:30] % classes,
+                y_test=LABELS[30:] % classes,
+            )
+        folder = make(tmp_path / f"run-{classes}", task=task, federation=federation)
+        assert len(owner(folder).terms.labels) == classes
+    read, reads = data._npz, []
+    monkeypatch.setattr(data, "_npz", lambda path: reads.append(path) or read(path))
+    run(folder)
+    assert len(reads) == 3
 
 
 def test_a_federation_trains_on_an_npz_file_with_words_for_labels(tmp_path):

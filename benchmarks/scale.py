@@ -47,15 +47,17 @@ def memory():
 
 
 def on_the_engine(config, folder):
-    began, done, cpu, peak = time.monotonic(), threading.Event(), {}, [0]
+    began, done, cpu, peak = time.monotonic(), threading.Event(), {}, [0, 0]
 
     def watch():
         while not done.wait(0.5):
             total = 0
             for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(psutil.Error, OSError, TypeError):
                     cpu[process.pid] = sum(process.cpu_times()[:2])
                     total += process.memory_info().rss
+                    if process.name() == "flwr-simulation":
+                        peak[1] = max(peak[1], deployment.memory(process, "RssAnon"))
             peak[0] = max(peak[0], total)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -64,7 +66,7 @@ def on_the_engine(config, folder):
     assert all(each.applied and not each.faults for each in read_metrics(folder / "server"))
     print(
         f"{time.monotonic() - began:.0f} s, {sum(cpu.values()):.0f} CPU s, at most {peak[0] / 1e9:.1f} GB "
-        f"in all processes, at a load of {os.getloadavg()[0]:.1f}"
+        f"in all processes and {peak[1]:.0f} MB private to the ServerApp's, at a load of {os.getloadavg()[0]:.1f}"
     )
 
 

@@ -22,6 +22,8 @@ from tests.support import models
 from tests.support.federations import TINY, final_copy, history, make, owner, received, run, trace, trained
 from tests.support.tampering import opened, round_of
 
+NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
 
 def region_of(folder, name):
     kit = open_kit(ClientSecrets, folder / "clients" / name)
@@ -117,7 +119,8 @@ def test_marks_land_at_full_strength_in_a_cohort_of_fifty_unequal_clients(tmp_pa
     assert [(leak.cycle, leak.wmdacc, len(leak.marks)) for leak in leaks] == [(2, 1, 50), (3, 1, 50)]
 
 
-def test_the_published_equations_are_applied_as_they_stand(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_A_GPU)])
+def test_the_published_equations_are_applied_as_they_stand(tmp_path, device):
     folder = make(tmp_path, task=TINY, watermark={"alpha": 0.05, "beta": 0.5})
     region, rng = region_of(folder, "client-00"), np.random.default_rng(0)
     layout = region.terms.layout
@@ -130,9 +133,9 @@ def test_the_published_equations_are_applied_as_they_stand(tmp_path):
         region.bits(2),
     )
     for is_new, marked in ((True, new + 0.5 * (bits - np.sign(new))), (False, 0.05 * bits)):
-        steps = torch.zeros(layout.size, dtype=torch.int32)
-        region.write(steps, models.as_flat(before), models.as_flat(after), 0.25, 2, is_new)
-        update = layout.gather(layout.from_grid(steps.numpy()), region.positions)
+        steps = torch.zeros(layout.size, dtype=torch.int32, device=device)
+        region.write(steps, models.as_flat(before, device), models.as_flat(after, device), 0.25, 2, is_new)
+        update = layout.gather(layout.from_grid(steps.cpu().numpy()), region.positions)
         assert update == pytest.approx(0.25 * (marked - old), abs=1e-6)
         assert steps.count_nonzero() <= bits.size
 

@@ -66,7 +66,8 @@ def on_the_engine(config, folder):
     assert all(each.applied and not each.faults for each in read_metrics(folder / "server"))
     print(
         f"{time.monotonic() - began:.0f} s, {sum(cpu.values()):.0f} CPU s, at most {peak[0] / 1e9:.1f} GB "
-        f"in all processes and {peak[1]:.0f} MB private to the ServerApp's, at a load of {os.getloadavg()[0]:.1f}"
+        f"in all processes and {peak[1]:.0f} MB private to the ServerApp's, "
+        f"at a load of {os.getloadavg()[0]:.1f}"
     )
 
 

@@ -9,7 +9,7 @@ from flwr.app import RecordDict
 
 from fedcip_client import training
 from fedcip_client.ffwm import Region
-from fedcip_client.state import Flat, flat_of, load_into, save_model
+from fedcip_client.state import Flat, as_held, flat_of, load_into, save_model
 from fedcip_client.task import load_task, local_settings
 from fedcip_client.updates import change_in_steps
 from fedcip_common import keys, wire
@@ -17,7 +17,7 @@ from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.ckks_secret import OffGridError, load_key
 from fedcip_common.fingerprints import measure_levels
 from fedcip_common.kits import FINAL_FILE, FIXED_FILE, ClientKit
-from fedcip_common.layout import Layout
+from fedcip_common.layout import Layout, Weights
 from fedcip_common.protocol import (
     Confirmation,
     Evaluation,
@@ -51,11 +51,11 @@ class Member:
         return Joining(samples=len(self._task.train), triggers=self._task.triggers)
 
     def train(self, request: TrainRequest, content: RecordDict) -> tuple[Upload, Ciphertext]:
-        evaluation, lingering = self._receive(request, content)
+        received, evaluation = self._receive(request, content)
         if self._settings.keep_received:
             path = self._kit.folder / "received" / f"round-{request.round:04}.safetensors"
             save_model(path, self._task.model.state_dict(), self._terms)
-        update, levels = self._learn(request)
+        update, levels = self._learn(request, as_held(self._task.model, received))
         try:
             ciphertext = self._key.encrypt(update.cpu().numpy(), self._cores)
         except OverflowError as error:
@@ -64,20 +64,19 @@ class Member:
             key_id=self._key.id,
             digest=ciphertext.digest,
             levels=levels,
-            lingering=lingering,
+            lingering=self._region.lingering(received, request.standing),
             evaluation=evaluation,
         )
         return upload, ciphertext
 
     def keep_final_copy(self, request: FinalRequest, content: RecordDict) -> Confirmation:
-        evaluation, _ = self._receive(request, content)
+        _, evaluation = self._receive(request, content)
         save_model(self._kit.folder / FINAL_FILE, self._task.model.state_dict(), self._terms)
         return Confirmation(evaluation=evaluation)
 
-    def _learn(self, request: TrainRequest) -> tuple[torch.Tensor, tuple[int, ...]]:
+    def _learn(self, request: TrainRequest, received: Flat) -> tuple[torch.Tensor, tuple[int, ...]]:
         """The marked update and the carriers' levels, both worked out on the model's device."""
         terms, layout, model = self._terms, self._terms.layout, self._task.model
-        received = flat_of(model, layout, copy=True)  # As the model holds them, perhaps in less than float32.
         rng = batch_order(terms.federation.seed, self._kit.secrets.name, request.round)
         training.train(model, self._task.train, terms.training, rng, self._task.hooks)
         trained = flat_of(model, layout)
@@ -87,11 +86,8 @@ class Member:
         self._region.write(update, received, trained, request.share, cycle, cycle not in request.standing)
         return update, measure_levels(layout, trained)
 
-    def _receive(self, request: ModelRequest, content: RecordDict) -> tuple[Evaluation, tuple[int, ...]]:
-        """Decrypt a delivery into the model, and say how good it is and which marks linger in it.
-
-        Mishaps are ruled out first, since garbage halts the run.
-        """
+    def _receive(self, request: ModelRequest, content: RecordDict) -> tuple[Weights, Evaluation]:
+        """Decrypt a delivery into the model. Mishaps are ruled out first, since garbage halts the run."""
         layout, model = self._terms.layout, self._task.model
         if request.key_id != self._key.id:
             raise RefusalError("wrong-key", "The delivery is under another key than this kit's.")
@@ -108,12 +104,11 @@ class Member:
         load_into(model, layout, weights, fixed)
 
         matches = self._region.matches(weights, max(request.standing)) if request.standing else None
-        evaluation = Evaluation(
+        return weights, Evaluation(
             tested=len(self._task.test),
             accuracy=training.accuracy(model, self._task.test, self._task.hooks),
             wmdacc=None if matches is None else matches / self._terms.marks.bits,
         )
-        return evaluation, self._region.lingering(weights, request.standing)
 
 
 def batch_order(seed: int, client: str, round_number: int) -> np.random.Generator:

@@ -17,15 +17,16 @@ Flat = dict[str, torch.Tensor]
 """The tensors that travel, as vectors of float32."""
 
 
-def flat_of(model: nn.Module, layout: Layout, copy: bool = False) -> Flat:
-    """On the model's device. Without `copy`, they may change when the model does."""
+def flat_of(model: nn.Module, layout: Layout) -> Flat:
+    """On the model's device. They may be the model's own memory."""
     state = model.state_dict()
-    return {
-        tensor.name: state[tensor.name]
-        .to(torch.float32, copy=copy, memory_format=torch.contiguous_format)
-        .reshape(-1)
-        for tensor in layout.packed
-    }
+    return {tensor.name: state[tensor.name].reshape(-1).float() for tensor in layout.packed}
+
+
+def as_held(model: nn.Module, weights: Weights) -> Flat:
+    """On the model's device, and rounded as it would round them."""
+    state = model.state_dict()
+    return {name: torch.as_tensor(each).to(state[name]).reshape(-1).float() for name, each in weights.items()}
 
 
 def weights_of(model: nn.Module, layout: Layout) -> Weights:

@@ -6,8 +6,8 @@ import torch
 from fedcip_client.state import Flat
 from fedcip_common.layout import Layout
 
-CHUNK = 2**16
-"""So many values at a time stay in the processor's cache."""
+CHUNK = 2**15
+"""So many values at a time stay in the processor's cache, and torch wakes no other thread for them."""
 
 
 def change_in_steps(

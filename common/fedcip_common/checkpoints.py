@@ -3,6 +3,7 @@
 from itertools import chain
 from pathlib import Path
 
+from fedcip_common import keys
 from fedcip_common.ciphertext import Ciphertext, split
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
@@ -15,6 +16,11 @@ KEPT = 2
 
 def checkpoint_path(folder: Path, number: int) -> Path:
     return folder / "checkpoints" / f"{number:06}.ckks"
+
+
+def checkpoint_digest(model: Ciphertext) -> bytes:
+    """What the ledger records."""
+    return keys.digest(b"".join(map(keys.digest, model.blocks)))
 
 
 def save_checkpoint(folder: Path, number: int, model: Ciphertext) -> None:
@@ -30,7 +36,7 @@ def load_checkpoint(folder: Path, checkpoint: Checkpoint) -> Ciphertext:
         if not content.startswith(MAGIC):
             raise ValueError("it is no checkpoint, or one of a later release")
         model = Ciphertext.of(split(memoryview(content)[len(MAGIC) :]))
-        if model.digest != checkpoint.digest:
+        if checkpoint_digest(model) != checkpoint.digest:
             raise ValueError("it is not the one that the ledger records")
     except (FileNotFoundError, ValueError) as error:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else error

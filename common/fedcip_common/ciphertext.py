@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Self
 
-from fedcip_common import keys
+from blake3 import blake3
 
 Blob = bytes | memoryview
 PART_BLOCKS = 11
@@ -32,7 +32,7 @@ class Ciphertext:
         listed, digests = [], list[bytes]()
         for part in parts:
             listed.append(part)
-            digests.extend(map(keys.digest, split(part)))
+            digests.extend(map(_digest, split(part)))
         return cls(listed, digests)
 
     @cached_property
@@ -41,7 +41,8 @@ class Ciphertext:
 
     @property
     def digest(self) -> bytes:
-        return keys.digest(b"".join(self.block_digests))
+        """For messages. Both ends hash every byte, and BLAKE3 takes a third of the time of SHA-256."""
+        return _digest(b"".join(self.block_digests))
 
     @property
     def size(self) -> int:
@@ -57,8 +58,12 @@ class Ciphertext:
             changed = not changes.keys().isdisjoint(blocks)
             parts.append(_join(changes.get(*each) for each in blocks.items()) if changed else part)
         for number, block in changes.items():
-            digests[number] = keys.digest(block)
+            digests[number] = _digest(block)
         return type(self)(parts, digests)
+
+
+def _digest(data: Blob) -> bytes:
+    return blake3(data).digest()
 
 
 def _join(blocks: Iterable[Blob]) -> bytes:

@@ -10,7 +10,7 @@ from fedcip.provisioning.blueprint import Blueprint
 from fedcip.provisioning.flower_app import app_bundle, write_flower_files
 from fedcip.provisioning.members import founder_settings, issue_client_kit
 from fedcip_common import keys, kits
-from fedcip_common.checkpoints import save_checkpoint
+from fedcip_common.checkpoints import checkpoint_digest, save_checkpoint
 from fedcip_common.ckks_secret import CkksKey
 from fedcip_common.config import Config
 from fedcip_common.files import write_durably
@@ -88,7 +88,7 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
     model = ckks_key.encrypt(grid)
     save_checkpoint(server.folder, 0, model)
     levels = measure_levels(layout, blueprint.weights)
-    first = Checkpoint(number=0, parent=None, digest=model.digest, marks={}, levels=levels)
+    first = Checkpoint(number=0, parent=None, digest=checkpoint_digest(model), marks={}, levels=levels)
     opening = Opening(terms=digest, commitment=audit.commitment(digest), checkpoint=first)
     open_ledger(server.folder, server_key, opening, members)
     write_flower_files(staging, home)

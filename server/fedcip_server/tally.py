@@ -7,6 +7,7 @@ from statistics import median_low
 from flwr.app import RecordDict
 
 from fedcip_common import wire
+from fedcip_common.checkpoints import checkpoint_digest
 from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.ckks_public import Sum
 from fedcip_common.fingerprints import levels_fit
@@ -103,7 +104,7 @@ class RoundSum:
         checkpoint = Checkpoint(
             number=parent.number + 1,
             parent=parent.number,
-            digest=model.digest,
+            digest=checkpoint_digest(model),
             marks=parent.marks | written,
             levels=tuple(map(median_low, levels)),
         )

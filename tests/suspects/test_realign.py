@@ -208,7 +208,7 @@ def test_any_tensors_give_at_most_three_finite_views_in_the_layouts_shapes(leak_
 def test_unknown_symmetries_are_reported_and_still_tried(leak):
     suspect = leak.disguised(leak.copy)
     result = replace(leak, symmetries=Symmetries(unknown=tuple(leak.reference))).views(suspect)
-    assert "symmetries of 1.weight, 3.weight are unknown" in result.notes[-1]
+    assert "symmetries of 1.weight and 3.weight are unknown" in result.notes[-1]
     assert leak.correlation(result.views[-1].weights) > 0.98
 
 

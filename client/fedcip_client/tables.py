@@ -26,7 +26,9 @@ class Header:
     names: list[str]
 
     def is_repeated_in(self, row: list[str]) -> bool:
-        return all(field.strip().casefold() == name for field, name in zip(row, self.names, strict=False))
+        return len(row) == len(self.names) and all(
+            field.strip().casefold() == name for field, name in zip(row, self.names, strict=True)
+        )
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         ("age,label\n3,a\n,b\n", "line 3: age is ''"),
         ("age,label\n3,\n", "line 2: this row has no label"),
         ("age,label\n3,5,a\n", "line 2: there are 3 fields"),
+        ("age,label\n3,a\nage\n", "line 3: there are 1 fields"),
         ("age,age,label\n3,5,a\n", "its own name"),
         ("age,class,target\n3,1,0\n", "one must be `label`"),
     ],

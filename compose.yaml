@@ -99,7 +99,7 @@ services:
     restart: on-failure
     volumes: ["server:/kit", "handover:/handover"]
 
-  # The owner's host. The hand-over holds no secret: the ledger comes by it, and the owner's orders go.
+  # The owner's host. The ledger and the wrapped checkpoints come by the hand-over, and orders go.
   tracer:
     <<: *confined
     build: {<<: *build, target: tracer}

@@ -11,7 +11,7 @@ import safetensors.numpy
 from benchmarks.federations import NETWORKS, accuracy, federation, parser
 from fedcip.attacks import edits
 from fedcip_common.keys import AuditSecret
-from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.verdicts import judge
 from tests.support.federations import final_copy, history, received
@@ -46,7 +46,7 @@ def by_chance(folders, audits):
         unrelated = number % 50 == 0  # These are realigned in vain, which takes far longer.
         suspect = in_memory(copies[(number + unrelated) % len(folders)])
         measurement = Examiner(evidence).examine(suspect)
-        verdicts[judge(evidence.terms, evidence.ledger, [measurement]).verdict] += 1
+        verdicts[judge(Scope((evidence,)), [[measurement]]).verdict] += 1
         scores += [
             (z, measurement.final.tests / len(measurement.final.z)) for z in measurement.final.z.values()
         ]
@@ -62,7 +62,7 @@ def by_framing(name, folder):
     examiner, outcomes, highest = Examiner(evidence), Counter(), 0
     for leaker in evidence.ledger.history.members:
         for _, weights in framing_attempts(folder, leaker, evidence.initial):
-            report = judge(evidence.terms, evidence.ledger, [examiner.examine(in_memory(weights))])
+            report = judge(Scope((evidence,)), [[examiner.examine(in_memory(weights))]])
             wrong = set(report.accused) - {leaker} or (report.candidates and leaker not in report.candidates)
             outcomes[report.verdict + (" WRONGLY" if wrong else "")] += 1
             highest = max(highest, *(z for each, z in report.leaks[0].final_scores.items() if each != leaker))
@@ -86,7 +86,7 @@ def low_rank_escape(folders):
                 mean = edits.average([safetensors.numpy.load_file(path) for path in paths])
                 change = edits.cut_rank({name: mean[name] - initial[name] for name in mean}, rank)
                 weights = {name: initial[name] + change[name] for name in mean}
-                report = judge(evidence.terms, evidence.ledger, [examiner.examine(in_memory(weights))])
+                report = judge(Scope((evidence,)), [[examiner.examine(in_memory(weights))]])
                 wrong = report.candidates and leaker not in report.candidates
                 outcomes[report.verdict + (" WRONGLY" if wrong else "")] += 1
                 accuracies.append(accuracy(folder, weights))

@@ -84,19 +84,26 @@ class Run:
         return self.folder / "clients" / client / FINAL_FILE
 
 
-def check(config: Place | None = None, **settings: Unpack[Settings]) -> str:
+def check(
+    config: Place | None = None, *, after: Place | Run | None = None, **settings: Unpack[Settings]
+) -> str:
     """Try the settings, model and data. Returns a summary, or raises InputError with every problem."""
     from fedcip.provisioning.blueprint import draw_up
     from fedcip.provisioning.summary import summarise
 
-    return summarise(draw_up(configure(config, settings)))
+    return summarise(draw_up(configure(config, settings), _folder(after) if after else None))
 
 
-def init(out: Place, config: Place | None = None, **settings: Unpack[Settings]) -> Run:
-    """Make the kits, for a deployment or for plain `flwr run`. `settings` override the file `config`."""
+def init(
+    out: Place, config: Place | None = None, *, after: Place | Run | None = None, **settings: Unpack[Settings]
+) -> Run:
+    """Make the kits, for a deployment or for plain `flwr run`. `settings` override the file `config`.
+
+    With `after`, the first model is that federation's final one.
+    """
     from fedcip.provisioning import provision
 
-    provision(configure(config, settings), Path(out))
+    provision(configure(config, settings), Path(out), _folder(after) if after else None)
     return Run(Path(out))
 
 
@@ -104,27 +111,38 @@ def simulate(
     out: Place,
     config: Place | None = None,
     *,
+    after: Place | Run | None = None,
     say: Callable[[str], None] = print,
     **settings: Unpack[Settings],
 ) -> Run:
     """Make the kits, and run in Flower simulation. Call it again to resume."""
     from fedcip import simulation
 
-    simulation.simulate(configure(config, settings), Path(out), say)
+    simulation.simulate(configure(config, settings), Path(out), say, after=_folder(after) if after else None)
     return Run(Path(out))
 
 
 def trace(
-    *suspects: Place, federation: Place | Run, handover: Place | None = None, bound: float = DEFAULT_BOUND
+    *suspects: Place,
+    federation: Place | Run | Sequence[Place | Run],
+    handover: Place | Sequence[Place] | None = None,
+    bound: float = DEFAULT_BOUND,
 ) -> Report:
-    """Tell whether the suspects are this federation's, and who leaked them."""
+    """Tell whether the suspects come from these federations or their relatives, and who leaked them."""
     from fedcip_tracer.audit import audit
-    from fedcip_tracer.evidence import open_evidence
+    from fedcip_tracer.evidence import open_scope
 
-    if not suspects:
-        raise InputError("Give at least one suspect.")
-    folder = federation.folder if isinstance(federation, Run) else Path(federation)
-    return audit(open_evidence(folder, Path(handover) if handover else None), map(Path, suspects), bound)
+    if not suspects or not federation:
+        raise InputError("Give at least one suspect, and at least one federation.")
+    return audit(open_scope(_folders(federation), _folders(handover or ())), map(Path, suspects), bound)
+
+
+def _folder(place: Place | Run) -> Path:
+    return place.folder if isinstance(place, Run) else Path(place)
+
+
+def _folders(places: Place | Run | Sequence[Place | Run]) -> list[Path]:
+    return [_folder(each) for each in ([places] if isinstance(places, str | PathLike | Run) else places)]
 
 
 def configure(path: Place | None, settings: Settings) -> Config:

@@ -12,7 +12,7 @@ from fedcip.simulation import simulate
 from fedcip_common.config import Config, Federation, Simulation, Training
 from fedcip_common.kits import FINAL_FILE
 from fedcip_tracer.audit import audit
-from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.evidence import open_scope
 from fedcip_tracer.page import write_report
 from fedcip_tracer.report import Report
 from fedcip_tracer.wording import as_text
@@ -27,7 +27,8 @@ CONFIG = Config(
 def demo(out: Path, say: Callable[[str], None] = print) -> Report:
     say("Ten clients train a digit classifier. The server sums their updates and cannot read them.\n")
     simulate(CONFIG, out, say)
-    evidence = open_evidence(out)
+    scope = open_scope([out])
+    evidence = scope.federations[0]
     cohorts = evidence.ledger.history.cohorts
     leaker = secrets.choice(cohorts[3].drawn)
     kit, leaks = out / "clients" / leaker, out / "leaks"
@@ -36,14 +37,14 @@ def demo(out: Path, say: Callable[[str], None] = print) -> Report:
     early, final = leaks / "from-training.safetensors", leaks / "disguised.safetensors"
     early.write_bytes((kit / "received" / "round-0005.safetensors").read_bytes())
     say(f"\n{leaker} leaks a model that it was sent for training. The tracer is not told who did.\n")
-    say(as_text(audit(evidence, [early])))
+    say(as_text(audit(scope, [early])))
 
     weights = disguise(
         safetensors.numpy.load_file(kit / FINAL_FILE), evidence.terms.symmetries, np.random.default_rng()
     )
     safetensors.numpy.save_file({name: values.astype(np.float16) for name, values in weights.items()}, final)
     say(f"\nLater {leaker} leaks its final copy too, with shuffled and rescaled neurons, in float16.\n")
-    report = audit(evidence, [early, final])
+    report = audit(scope, [early, final])
     say(as_text(report))
     if report.accused != (leaker,):
         raise RuntimeError(f"The demo's leaker was {leaker}, and the tracer named {report.accused}.")

@@ -18,20 +18,26 @@ from fedcip.provisioning import provisioned
 from fedcip.provisioning.flower_app import app_bundle
 from fedcip_common.config import Config
 from fedcip_common.errors import RunStoppedError
+from fedcip_common.handover import find_handovers
 from fedcip_common.kits import LOG_FILE, client_folders
 from fedcip_common.offline import prepare_home, private_environment
 from fedcip_common.progress import STATUS_FILE, read_metrics, read_status
 from fedcip_common.schedule import cohort_size
 from fedcip_server.kit import open_server_kit
+from fedcip_server.recovery import compare_with_handovers, fetch_orders
 
 Say = Callable[[str], None]
 
 
-def simulate(config: Config, out: Path, say: Say = print, verbose: bool = False) -> None:
+def simulate(
+    config: Config, out: Path, say: Say = print, verbose: bool = False, after: Path | None = None
+) -> None:
     """Provision `out` if it is new, and run the federation in it from wherever it stands to its end."""
-    with provisioned(config, out) as lock:
+    with provisioned(config, out, after) as lock:
         server = out / "server"
         with open_server_kit(server) as kit:
+            compare_with_handovers(kit, find_handovers(out))
+            fetch_orders(kit, out / "owner", say)
             history = kit.read_ledger(server).history
             (server / STATUS_FILE).unlink(missing_ok=True)
         if history.closing and not history.closing.unconfirmed:

@@ -27,3 +27,17 @@ def marks_only(tmp_path_factory):
         federation={"clients": 10, "rounds": 12, "cycle-rounds": 1},
         watermark={"fingerprint": False},
     )
+
+
+@pytest.fixture
+def fedcip(capsys):
+    """Runs a command in this process, checks its exit status, and returns what it printed."""
+    from fedcip.cli import run
+
+    def command(*arguments, expect=0):
+        status = run(list(map(str, arguments)))
+        printed = "".join(capsys.readouterr())
+        assert status == expect, printed
+        return printed
+
+    return command

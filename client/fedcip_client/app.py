@@ -10,6 +10,7 @@ from flwr.app import Context, Error, Message, MessageType
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
+from fedcip_client.bookmark import kept_line
 from fedcip_common import signed, wire
 from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.errors import InputError
@@ -41,7 +42,8 @@ def respond(message: Message, context: Context) -> Message:
         kit = open_kit(ClientSecrets, _kit_folder(context))
         request = _servers_request(kit, message)
         answer, ciphertext = _answer(kit, request, message)
-        reply = Reply(client=kit.secrets.name, nonce=request.nonce, answer=answer)
+        bookmark = kept_line(kit) if isinstance(request, JoinRequest) else None
+        reply = Reply(client=kit.secrets.name, nonce=request.nonce, answer=answer, bookmark=bookmark)
         return Message(
             wire.pack(signed.seal(kit.secrets.signing_key, "reply", reply), ciphertext), reply_to=message
         )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from fedcip_client.code import Loader
 from fedcip_client.data import Array, Samples
@@ -62,8 +62,13 @@ class _Batches:
 
 
 def loader_of(data: Data, size: int, model: nn.Module, rng: np.random.Generator | None = None) -> Loader:
-    """Arrays are shuffled if there is an `rng`. A user's loader has its own size and order."""
-    return data.loader if isinstance(data, Loaded) else _Batches(data, size, rng, model)
+    """Arrays are shuffled if there is an `rng`. So is a user's loader, if it shuffles at all."""
+    if not isinstance(data, Loaded):
+        return _Batches(data, size, rng, model)
+    sampler = getattr(data.loader, "sampler", None)
+    if rng and type(sampler) is RandomSampler and not sampler.replacement and sampler.generator is None:
+        sampler.generator = torch.Generator().manual_seed(int(rng.integers(2**32)))
+    return data.loader
 
 
 def device_of(model: nn.Module) -> torch.device:

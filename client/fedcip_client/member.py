@@ -1,5 +1,6 @@
 """What a client does with each request."""
 
+import secrets
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 from flwr.app import RecordDict
 
 from fedcip_client import training
+from fedcip_client.bookmark import advance
 from fedcip_client.ffwm import Region
+from fedcip_client.seeding import seed_all
 from fedcip_client.state import Flat, as_held, flat_of, load_into, save_model
 from fedcip_client.task import load_task, local_settings
 from fedcip_client.updates import change_in_steps
@@ -28,6 +31,7 @@ from fedcip_common.protocol import (
     Upload,
 )
 from fedcip_common.records import ClientFault
+from fedcip_common.stamp import stamped
 
 
 @dataclass
@@ -51,11 +55,14 @@ class Member:
         return Joining(samples=len(self._task.train), triggers=self._task.triggers)
 
     def train(self, request: TrainRequest, content: RecordDict) -> tuple[Upload, Ciphertext]:
+        if not (bookmark := advance(self._kit, request.bookmark)):
+            raise RefusalError("bad-delivery", "The server's ledger has gone back. Its kit was restored.")
         received, evaluation = self._receive(request, content)
         if self._settings.keep_received:
-            path = self._kit.folder / "received" / f"round-{request.round:04}.safetensors"
+            again = f"-after-gap-{bookmark.branch}" if bookmark.branch else ""
+            path = self._kit.folder / "received" / f"round-{request.round:04}{again}.safetensors"
             save_model(path, self._task.model.state_dict(), self._terms)
-        update, levels = self._learn(request, as_held(self._task.model, received))
+        update, levels = self._learn(request, bookmark.branch, as_held(self._task.model, received))
         try:
             ciphertext = self._key.encrypt(update.cpu().numpy(), self._cores)
         except OverflowError as error:
@@ -70,20 +77,30 @@ class Member:
         return upload, ciphertext
 
     def keep_final_copy(self, request: FinalRequest, content: RecordDict) -> Confirmation:
-        _, evaluation = self._receive(request, content)
-        save_model(self._kit.folder / FINAL_FILE, self._task.model.state_dict(), self._terms)
+        advance(self._kit, request.bookmark)
+        weights, evaluation = self._receive(request, content)
+        state = self._task.model.state_dict()
+        if self._terms.watermark.fingerprint:
+            for name, values in stamped(self._terms.layout, weights).items():
+                state[name].copy_(torch.as_tensor(values))
+        save_model(self._kit.folder / FINAL_FILE, state, self._terms)
         return Confirmation(evaluation=evaluation)
 
-    def _learn(self, request: TrainRequest, received: Flat) -> tuple[torch.Tensor, tuple[int, ...]]:
+    def _learn(
+        self, request: TrainRequest, branch: int, received: Flat
+    ) -> tuple[torch.Tensor, tuple[int, ...]]:
         """The marked update and the carriers' levels, both worked out on the model's device."""
         terms, layout, model = self._terms, self._terms.layout, self._task.model
-        rng = batch_order(terms.federation.seed, self._kit.secrets.name, request.round)
-        training.train(model, self._task.train, terms.training, rng, self._task.hooks)
+        order = batch_order(terms.federation.seed, self._kit.secrets.name, request.round, branch)
+        seed_all()
+        training.train(model, self._task.train, terms.training, order, self._task.hooks)
         trained = flat_of(model, layout)
         _check_range(layout, trained)
-        update = change_in_steps(layout, received, trained, request.share, rng)
-        cycle = terms.federation.schedule.mark_written_in(request.round)
-        self._region.write(update, received, trained, request.share, cycle, cycle not in request.standing)
+        update = change_in_steps(
+            layout, received, trained, request.share, np.random.default_rng(secrets.randbits(128))
+        )
+        mark = terms.federation.schedule.mark_written_in(request.round, branch)
+        self._region.write(update, received, trained, request.share, mark, mark not in request.standing)
         return update, measure_levels(layout, trained)
 
     def _receive(self, request: ModelRequest, content: RecordDict) -> tuple[Weights, Evaluation]:
@@ -111,8 +128,11 @@ class Member:
         )
 
 
-def batch_order(seed: int, client: str, round_number: int) -> np.random.Generator:
-    return np.random.default_rng([seed, round_number, *keys.digest(client.encode())[:8]])
+def batch_order(seed: int, client: str, round_number: int, branch: int = 0) -> np.random.Generator:
+    """A round that is repeated after a gap has another, so that the two sums share no update."""
+    return np.random.default_rng(
+        [seed, round_number, *keys.digest(client.encode())[:8], *[branch] * bool(branch)]
+    )
 
 
 def _check_range(layout: Layout, trained: Flat) -> None:

@@ -19,8 +19,7 @@ BUILT_IN = Hooks()
 def train(
     model: nn.Module, data: Data, settings: Training, rng: np.random.Generator, hooks: Hooks = BUILT_IN
 ) -> None:
-    """Train in place, with a fresh optimiser."""
-    torch.manual_seed(int(rng.integers(2**32)))
+    """Train in place, with a fresh optimiser. `rng` decides the order of the batches, and nothing else."""
     optimizer, loader = make_optimizer(model, settings), loader_of(data, settings.batch_size, model, rng)
     device = device_of(model)
     epoch = hooks.train or partial(_epoch, mixed=_is_mixed(settings, device))

@@ -24,15 +24,18 @@ class Ciphertext:
     @classmethod
     def of(cls, blocks: Iterable[Blob]) -> Self:
         remaining = iter(blocks)
-        return cls.from_parts(iter(lambda: _join(islice(remaining, PART_BLOCKS)), b""))
+        return cls.from_parts(iter(lambda: join(islice(remaining, PART_BLOCKS)), b""))
 
     @classmethod
     def from_parts(cls, parts: Iterable[bytes]) -> Self:
-        """Raises ValueError if a part is cut short."""
+        """Raises ValueError if a part is cut short, or has too many blocks."""
         listed, digests = [], list[bytes]()
         for part in parts:
             listed.append(part)
-            digests.extend(map(_digest, split(part)))
+            blocks = list(islice(split(part), PART_BLOCKS + 1))
+            if len(blocks) > PART_BLOCKS:
+                raise ValueError(f"a part has over {PART_BLOCKS} blocks")
+            digests.extend(map(_digest, blocks))
         return cls(listed, digests)
 
     @cached_property
@@ -56,7 +59,7 @@ class Ciphertext:
             blocks = dict(enumerate(split(part), first))
             first += len(blocks)
             changed = not changes.keys().isdisjoint(blocks)
-            parts.append(_join(changes.get(*each) for each in blocks.items()) if changed else part)
+            parts.append(join(changes.get(*each) for each in blocks.items()) if changed else part)
         for number, block in changes.items():
             digests[number] = _digest(block)
         return type(self)(parts, digests)
@@ -66,7 +69,7 @@ def _digest(data: Blob) -> bytes:
     return blake3(data).digest()
 
 
-def _join(blocks: Iterable[Blob]) -> bytes:
+def join(blocks: Iterable[Blob]) -> bytes:
     return b"".join(piece for block in blocks for piece in (_LENGTH.pack(len(block)), block))
 
 

@@ -16,6 +16,7 @@ from fedcip_common.seal_files import fields_of, framed, load, save
 
 _KEY_PRIME = 114_689
 """SEAL keeps the last prime for switching keys. No ciphertext has it."""
+SEED_BYTES = 64
 
 
 @cache
@@ -36,11 +37,33 @@ def evaluator() -> Any:
 
 
 def load_block(blob: Blob) -> Any:
-    block = load(sealapi.Ciphertext(), context(), *framed(fields_of(blob)))
-    form = block.size(), block.scale, block.parms_id(), block.is_ntt_form()
-    if form != (2, SCALE, context().first_parms_id(), True):
+    """Raises ValueError unless it is a block of ours.
+
+    SEAL allocates whatever a count asks for, so it sees only blocks whose every count and length is ours.
+    """
+    fields = fields_of(blob)
+    head, tail, length = next((form for form in _block_forms() if form[2] == len(fields)), (b"", b"", -1))
+    seed = len(fields) - (SEED_BYTES if tail else 0)
+    if length < 0 or fields[: len(head)] != head or fields[seed - len(tail) : seed] != tail:
         raise ValueError("it is not a ciphertext of this scheme")
-    return block
+    return load(sealapi.Ciphertext(), context(), *framed(fields))
+
+
+@cache
+def _block_forms() -> list[tuple[bytes, bytes, int]]:
+    """What precedes the residues, what lies between them and a seed, and the whole length.
+
+    A block has both its polynomials, or the first and a seed for the second.
+    """
+    primes, forms = len(PRIMES) + 1, []
+    fields = struct.pack("<4Q?3QdQ", *context().first_parms_id(), True, 2, DEGREE, primes, SCALE, 1)
+    generator = b"".join(framed(b"\x01", bytes(SEED_BYTES)))
+    for polynomials, rest in ((2, b""), (1, generator)):
+        count = polynomials * primes * DEGREE
+        *head, residues = framed(struct.pack("<Q", count), bytes(8 * count))
+        start = b"".join([fields, *head])
+        forms.append((start, rest[:-SEED_BYTES], len(start) + len(residues) + len(rest)))
+    return forms
 
 
 def plaintext_of(rows: NDArray[np.int64]) -> Any:

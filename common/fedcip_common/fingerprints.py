@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import log2, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcip_common import keys
-from fedcip_common.layout import BLOCK, Floats, Integers, Layout, Tensor
+from fedcip_common.layout import BLOCK, Floats, Integers, Layout, Tensor, Weights
 
 TRAINING_STRENGTH = 0.1
 FINAL_STRENGTH = 0.2
@@ -42,6 +42,15 @@ def levels_fit(layout: Layout, levels: tuple[int, ...]) -> bool:
     )
 
 
+class Pattern(NamedTuple):
+    """Which delivery a fingerprint is for."""
+
+    client: str
+    checkpoint: int | None = None
+    """None for a final copy."""
+    branch: int = 0
+
+
 @dataclass(frozen=True)
 class Run:
     """Consecutive positions that lie in one block and one carrier."""
@@ -69,16 +78,16 @@ class Fingerprints:
         self.runs = [run for run in runs if run.start // BLOCK in chosen]
         self.size = sum(run.stop - run.start for run in self.runs)
 
-    def coarse(self, client: str, checkpoint: int | None) -> NDArray[np.uint8]:
-        """The pattern's leading bytes, which the tracer scores. A final copy has no `checkpoint`."""
-        return keys.stream(self._pattern_key("coarse", client, checkpoint), self.size)
+    def coarse(self, pattern: Pattern) -> NDArray[np.uint8]:
+        """The pattern's leading bytes, which the tracer scores."""
+        return keys.stream(self._pattern_key("coarse", pattern), self.size)
 
-    def blocks(self, client: str, checkpoint: int | None, levels: tuple[int, ...]) -> dict[int, Integers]:
+    def blocks(self, pattern: Pattern, levels: tuple[int, ...]) -> dict[int, Integers]:
         """What to add to each block, in grid steps."""
         # The fine part fills the gaps between the 256 coarse values, so that a client sees no lattice.
-        fine = keys.stream(self._pattern_key("fine", client, checkpoint), 2 * self.size).view("<u2")
-        coarse = self.coarse(client, checkpoint)
-        strength = FINAL_STRENGTH if checkpoint is None else TRAINING_STRENGTH
+        fine = keys.stream(self._pattern_key("fine", pattern), 2 * self.size).view("<u2")
+        coarse = self.coarse(pattern)
+        strength = FINAL_STRENGTH if pattern.checkpoint is None else TRAINING_STRENGTH
         amplitudes = {
             tensor.name: sqrt(3) * strength * 2 ** (level / LEVELS_PER_OCTAVE) / tensor.step
             for tensor, level in zip(self._layout.carriers, levels, strict=True)
@@ -90,6 +99,14 @@ class Fingerprints:
             block = blocks.setdefault(number, np.zeros(BLOCK, np.int32))
             block[offset : offset + uniform.size] = np.rint(uniform * (amplitudes[run.tensor.name] / 2**23))
         return blocks
+
+    def applied(self, weights: Weights, pattern: Pattern, levels: tuple[int, ...]) -> Weights:
+        """What the recipient decrypts, if the server adds the pattern to these weights."""
+        grid = self._layout.to_grid(weights)
+        for number, addition in self.blocks(pattern, levels).items():
+            block = grid[number * BLOCK : (number + 1) * BLOCK]
+            block += addition[: block.size]
+        return self._layout.from_grid(grid)
 
     def gather(self, weights: Mapping[str, Floats]) -> Floats:
         """The values under the pattern, with zero where `weights` lacks the tensor."""
@@ -106,5 +123,7 @@ class Fingerprints:
         for run in self.runs:
             yield run, slice(done, done := done + run.stop - run.start)
 
-    def _pattern_key(self, part: str, client: str, checkpoint: int | None) -> bytes:
-        return keys.derive(self._key, part, client, "final" if checkpoint is None else checkpoint)
+    def _pattern_key(self, part: str, pattern: Pattern) -> bytes:
+        client, checkpoint, branch = pattern
+        labels = client, "final" if checkpoint is None else checkpoint, *([branch] if branch else [])
+        return keys.derive(self._key, part, *labels)

@@ -6,6 +6,14 @@ from fedcip_common import records
 from fedcip_common.records import Checkpoint, Record
 
 
+@dataclass(frozen=True)
+class Loss:
+    """What restores have cost: who was sent the checkpoints from `since` on, in branches up to `branch`."""
+
+    since: int
+    branch: int
+
+
 @dataclass
 class History:
     members: dict[str, records.Enrolled] = field(default_factory=dict)
@@ -25,6 +33,11 @@ class History:
     final: Checkpoint | None = None
     """Once this is set nobody trains again, which keeps final copies' fingerprints out of the model."""
     closing: records.Closing | None = None
+    branch: int = 0
+    """Goes up with each gap."""
+    lost: Loss | None = None
+    restored: records.Restored | None = None
+    """Set until the owner's order to go on."""
 
     @property
     def head(self) -> Checkpoint:
@@ -33,6 +46,14 @@ class History:
     @property
     def active(self) -> list[str]:
         return [name for name in self.members if name not in self.revoked]
+
+    @property
+    def is_trained(self) -> bool:
+        return any(each.checkpoint for each in self.rounds)
+
+    @property
+    def next_branch(self) -> int:
+        return max(self.branch, self.lost.branch if self.lost else 0) + 1
 
     def apply(self, record: Record) -> None:
         match record:
@@ -64,3 +85,15 @@ class History:
                 self.halted = None
             case records.Closing():
                 self.closing = record
+            case records.Restored():
+                self.restored = record
+                self._lose(record.since, record.branch)
+            case records.Gap():
+                self.restored, self.branch = None, record.branch
+                self._lose(record.since, record.branch - 1)
+                if record.checkpoint:
+                    self.checkpoints.append(record.checkpoint)
+
+    def _lose(self, since: int, branch: int) -> None:
+        before = self.lost or Loss(since, branch)
+        self.lost = Loss(min(since, before.since), max(branch, before.branch))

@@ -14,6 +14,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
+from nacl.exceptions import CryptoError
+from nacl.public import SealedBox
+from nacl.signing import SigningKey, VerifyKey
 from numpy.typing import NDArray
 
 from fedcip_common.layout import Integers
@@ -66,6 +69,19 @@ def is_signed(key: bytes, purpose: str, data: bytes, signature: bytes) -> bool:
     except InvalidSignature:
         return False
     return True
+
+
+def wrap(public: bytes, data: bytes) -> bytes:
+    """Only the holder of the signing key can open the result: libsodium's sealed box, to that key."""
+    return SealedBox(VerifyKey(public).to_curve25519_public_key()).encrypt(data)
+
+
+def unwrap(signing_key: bytes, wrapped: bytes) -> bytes:
+    """Raises ValueError unless it was wrapped for this key, and is whole."""
+    try:
+        return SealedBox(SigningKey(signing_key).to_curve25519_private_key()).decrypt(wrapped)
+    except CryptoError:
+        raise ValueError("it is damaged, or encrypted to another owner") from None
 
 
 def _framed(purpose: str, data: bytes) -> bytes:

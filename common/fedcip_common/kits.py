@@ -27,6 +27,7 @@ FIXED_FILE = "fixed.safetensors"
 LOCAL_FILE = "client.toml"
 LOG_FILE = "client.log"
 FINAL_FILE = "model.safetensors"
+BOOKMARK_FILE = "bookmark.json"
 
 
 class OwnerSecrets(Schema):
@@ -38,6 +39,11 @@ class OwnerSecrets(Schema):
     @property
     def audit(self) -> keys.AuditSecret:
         return audit_secret(self.master)
+
+    @property
+    def commitment(self) -> bytes:
+        """It also tells one federation from another."""
+        return self.audit.commitment(self.terms)
 
     @property
     def signing_key(self) -> bytes:
@@ -96,6 +102,13 @@ def open_kit(kind: type[S], folder: Path) -> Kit[S]:
     if keys.digest(terms) != secrets.terms:
         raise InputError(f"{folder / TERMS_FILE} was edited. A federation's terms cannot change.")
     return Kit(folder, parse_terms(terms), secrets)
+
+
+def open_owner_kit(federation: Path) -> OwnerKit:
+    """`federation` is the folder that `fedcip init` made, or the owner's kit in it."""
+    return open_kit(
+        OwnerSecrets, federation if (federation / SECRETS_FILE).exists() else federation / "owner"
+    )
 
 
 def _role(kind: type[S]) -> str:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from pydantic import Field
+
 from fedcip_common import keys, signed
 from fedcip_common.errors import LedgerError
 from fedcip_common.files import write_durably
@@ -29,7 +31,7 @@ class Entry(Schema):
 
 
 class Head(Schema):
-    entries: int
+    entries: int = Field(ge=1)
     digest: bytes
 
 
@@ -89,8 +91,11 @@ def read_ledger(folder: Path, server_key: bytes, terms_digest: bytes) -> Ledger:
         signed.unseal(server_key, "ledger", lines[-1])  # Through the chain, this vouches for every line.
     except ValueError:
         raise LedgerError(f"The ledger {path} was edited: its last line has a wrong signature.") from None
-    for record in records:
-        history.apply(record)
+    try:
+        for record in records:
+            history.apply(record)
+    except IndexError:
+        raise LedgerError(f"The ledger {path} finishes on a checkpoint that it does not record.") from None
     if head is None and not history.closing:
         raise LedgerError(f"The ledger {path} may be cut short: it has no closing record and no {HEAD_FILE}.")
     if head and len(lines) < head.entries:
@@ -98,6 +103,16 @@ def read_ledger(folder: Path, server_key: bytes, terms_digest: bytes) -> Ledger:
     if head and digests[head.entries] != head.digest:
         raise LedgerError(f"The ledger {path} is not the one that its {HEAD_FILE} describes.")
     return Ledger(opening, history, digests[1:], len(content))
+
+
+def terms_of_ledger(path: Path) -> bytes | None:
+    """The digest of the terms that a ledger claims, unverified. It tells whose the ledger should be."""
+    try:
+        with path.open("rb") as file:
+            record = Entry.model_validate_json(signed.unverified_body(file.readline(2**24))).record
+    except (OSError, ValueError):
+        return None
+    return record.terms if isinstance(record, Opening) else None
 
 
 def _read_head(path: Path, server_key: bytes) -> Head | None:
@@ -113,7 +128,7 @@ class LedgerWriter:
     """Appends to a ledger. After an error, read the ledger again: the records may or may not be in it."""
 
     def __init__(self, folder: Path, signing_key: bytes, ledger: Ledger) -> None:
-        self._folder, self._signing_key, self._ledger = folder, signing_key, ledger
+        self._folder, self._signing_key, self.ledger = folder, signing_key, ledger
         self.history = ledger.history
 
     def append(self, records: Sequence[Record]) -> None:
@@ -122,7 +137,7 @@ class LedgerWriter:
             return
         if self.history.closing:
             raise RuntimeError("The ledger is closed.")
-        ledger, now = self._ledger, datetime.now(UTC).replace(microsecond=0)
+        ledger, now = self.ledger, datetime.now(UTC).replace(microsecond=0)
         with os.fdopen(os.open(self._folder / LEDGER_FILE, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             file.truncate(ledger.whole_bytes)
             file.seek(max(ledger.whole_bytes - 1, 0))

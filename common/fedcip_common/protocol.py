@@ -32,7 +32,9 @@ class ModelRequest(Request):
     key_id: bytes
     digest: Digest
     standing: tuple[int, ...]
-    """The cycles whose marks stand in the recipient's region."""
+    """The numbers of the marks that stand in the recipient's region."""
+    bookmark: str
+    """Of the ledger with this delivery in it, signed by itself so that the member can show it later."""
 
 
 class TrainRequest(ModelRequest):
@@ -88,3 +90,5 @@ class Reply(Schema):
     client: str
     nonce: bytes
     answer: Answer
+    bookmark: str | None = None
+    """On joining, the newest that the member has been sent."""

@@ -18,7 +18,7 @@ class Checkpoint(Schema):
     parent: int | None
     digest: bytes
     marks: dict[str, tuple[int, ...]]
-    """For each client, the cycles whose marks stand in its region."""
+    """For each client, the numbers of the marks that stand in its region."""
     levels: tuple[int, ...]
     """The rough RMS of each carrier, which sets the strength of fingerprints."""
 
@@ -52,6 +52,7 @@ class Finishing(Schema):
     kind: Literal["finishing"] = "finishing"
     checkpoint: int | None = None
     """In an order, None asks for whichever is newest."""
+    branch: int = 0
 
 
 class Proceeding(Schema):
@@ -60,6 +61,7 @@ class Proceeding(Schema):
     kind: Literal["proceeding"] = "proceeding"
     halt: int
     """Which halt, counted from 1, so that the order lifts no later one."""
+    branch: int = 0
 
 
 class Joined(Schema):
@@ -83,6 +85,7 @@ class Delivery(Schema):
     checkpoint: int
     round: int | None
     """None for a final copy."""
+    branch: int = 0
 
 
 class Round(Schema):
@@ -111,8 +114,43 @@ class Closing(Schema):
     """Members who have not confirmed their final copy."""
 
 
-Order = Annotated[Enrolled | Revoked | Finishing | Proceeding, Field(discriminator="kind")]
-"""The records that the owner can ask for."""
+class Restored(Schema):
+    """Someone has seen records that this ledger lacks. Nothing moves until the owner decides."""
+
+    kind: Literal["restored"] = "restored"
+    since: int
+    """The newest checkpoint that both histories are known to share."""
+    branch: int
+    """The one on which the lost records lay."""
+    witness: str
+
+
+class Gap(Schema):
+    """The run goes on after a restore. From `since` on, anyone may have held any model so far."""
+
+    kind: Literal["gap"] = "gap"
+    since: int
+    branch: int
+    """The new one. Each branch has marks and patterns of its own."""
+    checkpoint: Checkpoint | None
+    """A parent that no lost sum has. None if nobody is to train."""
+
+
+Membership = Annotated[Enrolled | Revoked, Field(discriminator="kind")]
+
+
+class Resuming(Schema):
+    """The owner's order to record a gap and go on."""
+
+    kind: Literal["resuming"] = "resuming"
+    since: int
+    branch: int
+    orders: tuple[Membership, ...]
+    """The enrolments and revocations so far, which the restored kit may have lost."""
+
+
+Order = Annotated[Enrolled | Revoked | Finishing | Proceeding | Resuming, Field(discriminator="kind")]
+"""What the owner can ask for."""
 Record = Annotated[
     Opening
     | Enrolled
@@ -124,6 +162,8 @@ Record = Annotated[
     | Delivery
     | Round
     | Halted
+    | Restored
+    | Gap
     | Closing,
     Field(discriminator="kind"),
 ]

@@ -1,6 +1,6 @@
 """Rounds, cycles, cohorts and shares, as pure arithmetic. Rounds and cycles count from 1."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import ceil
 
@@ -26,13 +26,28 @@ class Schedule:
         """The final model goes to every member, so its marks are those of a cycle of their own."""
         return self.cycles + 1
 
-    def mark_written_in(self, round_number: int) -> int:
-        """A mark belongs to the cycle whose cohort will receive the round's result."""
-        return self.final_cycle if round_number == self.rounds else self.cycle_of(round_number + 1)
+    def mark_written_in(self, round_number: int, branch: int = 0) -> int:
+        """A mark belongs to the cycle whose cohort will receive the round's result.
+
+        Its number is that cycle's. After a gap the numbers go on from the last, so that none is used twice.
+        """
+        cycle = self.final_cycle if round_number == self.rounds else self.cycle_of(round_number + 1)
+        return branch * self.final_cycle + cycle
+
+    def cycle_of_mark(self, mark: int) -> int:
+        return (mark - 1) % self.final_cycle + 1
+
+    def branch_of_mark(self, mark: int) -> int:
+        return (mark - 1) // self.final_cycle
 
 
 def cohort_size(fraction: float, members: int) -> int:
     return ceil(round(fraction * members, 9))
+
+
+def hides_each(summed: Collection[float]) -> bool:
+    """Whether a sum of uploads with these shares may be shown: it has enough, and none outweighs the rest."""
+    return len(summed) >= MIN_UPLOADS and max(summed) <= MAX_SHARE * sum(summed) * (1 + 1e-9)
 
 
 def shares(samples: Mapping[str, int]) -> dict[str, float]:

@@ -17,13 +17,18 @@ _LARGEST = 2**20
 """In bytes, uncompressed: twice our largest object."""
 
 
+def _decompressor() -> zstandard.ZstdDecompressor:
+    """A frame says how much memory it wants for its window."""
+    return zstandard.ZstdDecompressor(max_window_size=_LARGEST)
+
+
 class _Scratch:
     """A file that lives in memory, and room to decompress."""
 
     def __init__(self) -> None:
         self.descriptor = os.memfd_create("fedcip")
         self.path = f"/proc/self/fd/{self.descriptor}"
-        self.decompressor, self.fields = zstandard.ZstdDecompressor(), memoryview(bytearray(_LARGEST))
+        self.decompressor, self.fields = _decompressor(), memoryview(bytearray(_LARGEST))
         weakref.finalize(self, os.close, self.descriptor)
 
 

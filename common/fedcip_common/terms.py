@@ -17,6 +17,13 @@ class Adapter(Schema):
     up: str
 
 
+class Predecessor(Schema):
+    """The federation from whose final model a successor starts."""
+
+    commitment: bytes
+    checkpoint: int
+
+
 class Terms(Schema):
     """Public: no key, weight or path."""
 
@@ -39,3 +46,4 @@ class Terms(Schema):
     key_id: bytes
     owner_key: bytes
     server_key: bytes
+    after: Predecessor | None = None

@@ -10,12 +10,12 @@ from fedcip.provisioning import stored_config
 from fedcip_client.state import serialise
 from fedcip_common.config import anchored
 from fedcip_common.errors import InputError
+from fedcip_common.kits import open_owner_kit
 from fedcip_common.schema import Schema
-from fedcip_tracer.evidence import open_evidence, open_owner_kit
-from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.audit import Auditor
+from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.report import Report, Verdict
 from fedcip_tracer.suspect import load_suspect
-from fedcip_tracer.verdicts import judge
 
 
 class Outcome(Schema):
@@ -54,7 +54,7 @@ def stage_attacks(
         config = config.model_copy(
             update={"task": anchored(config.task.model_copy(update={key: str(data)}), Path.cwd())}
         )
-    shop, examiner = Workshop(kit, evidence, config, leaker, seed), Examiner(evidence)
+    shop, auditor = Workshop(kit, evidence, config, leaker, seed), Auditor(Scope((evidence,)))
 
     for attack in _chosen(catalogue(shop, epochs), only):
         leakers = (leaker, *(name for name in members if name != leaker))[: attack.leakers]
@@ -65,7 +65,7 @@ def stage_attacks(
                 shop.export_onnx(weights, path)
             else:
                 path.write_bytes(serialise(shop.loaded(weights).state_dict()))
-            report = judge(kit.terms, evidence.ledger, [examiner.examine(load_suspect(path))])
+            report = auditor.audit([load_suspect(path)])
         yield _outcome(attack.name, leakers, shop.accuracy(weights), report)
 
 

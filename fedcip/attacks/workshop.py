@@ -20,9 +20,9 @@ from fedcip_client.state import load_into, weights_of
 from fedcip_client.task import choose_device, load_data
 from fedcip_common.config import Config
 from fedcip_common.errors import InputError
-from fedcip_common.fingerprints import Fingerprints
+from fedcip_common.fingerprints import Fingerprints, Pattern
 from fedcip_common.kits import FIXED_FILE, OwnerKit
-from fedcip_common.layout import BLOCK, Weights
+from fedcip_common.layout import Weights
 from fedcip_tracer.evidence import Evidence
 
 ADAM_RATE = 1e-3
@@ -33,7 +33,7 @@ class Workshop:
 
     def __init__(self, kit: OwnerKit, evidence: Evidence, config: Config, leaker: str, seed: int) -> None:
         history = evidence.ledger.history
-        if evidence.owners_copy is None or history.head.number == 0:
+        if evidence.owners_copy is None or not history.is_trained:
             raise InputError(
                 "There is no trained model to attack: no round is done, or its checkpoint is missing."
             )
@@ -58,16 +58,12 @@ class Workshop:
 
     def final_copy(self, client: str) -> Weights:
         """What the server sent this member, or would send if the run ended now."""
-        layout, history = self.terms.layout, self._evidence.ledger.history
-        grid = layout.to_grid(self._owners_copy)
-        if self.terms.watermark.fingerprint:
-            fingerprints = Fingerprints(self._evidence.secret.fingerprint_key, layout)
-            for number, pattern in fingerprints.blocks(
-                client, None, (history.final or history.head).levels
-            ).items():
-                block = grid[number * BLOCK : (number + 1) * BLOCK]
-                block += pattern[: block.size]
-        return layout.from_grid(grid)
+        history = self._evidence.ledger.history
+        if not self.terms.watermark.fingerprint:
+            return {name: values.copy() for name, values in self._owners_copy.items()}
+        fingerprints = Fingerprints(self._evidence.secret.fingerprint_key, self.terms.layout)
+        pattern = Pattern(client, None, history.branch)
+        return fingerprints.applied(self._owners_copy, pattern, (history.final or history.head).levels)
 
     def loaded(self, weights: Weights) -> nn.Module:
         load_into(self._model, self.terms.layout, weights, self._fixed)
@@ -82,6 +78,7 @@ class Workshop:
         usual = ADAM_RATE if optimizer == "adam" else 10 * ADAM_RATE
         rate = settings.learning_rate if optimizer == settings.optimizer else usual
         changes = {"optimizer": optimizer, "learning_rate": rate, "epochs": epochs}
+        torch.manual_seed(int(self.rng.integers(2**32)))
         training.train(
             self.loaded(weights), self._own_data, settings.model_copy(update=changes), self.rng, self._hooks
         )

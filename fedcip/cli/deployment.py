@@ -57,10 +57,11 @@ def start_server(
 @server.command()
 def obey(kit: Kit, orders: Annotated[list[Path], Argument(metavar="ORDER...")]) -> None:
     """Check the owner's signature on orders, and pass them to the server, running or not."""
-    from fedcip.deployment.membership import accept_order
+    from fedcip_common.kits import ServerSecrets, open_kit
+    from fedcip_server.recovery import accept_order
 
     for order in orders:
-        accept_order(kit, order)
+        accept_order(open_kit(ServerSecrets, kit), order)
         typer.echo(f"Accepted {order}.")
 
 
@@ -102,12 +103,20 @@ def write(
     source: Annotated[
         Path, Option(metavar="DIR", help="FedCIP's source, from which the images are built.")
     ] = Path(),
+    shared: Annotated[
+        list[Path] | None,
+        Option(
+            "--with",
+            metavar="PATH",
+            help="A file or folder beside the model's code that every member may read.",
+        ),
+    ] = None,
 ) -> None:
     """Write compose.yaml and compose.gpu.yaml, with a container for each of the config's clients."""
     from fedcip.deployment.compose import write_compose_files
     from fedcip_common.config import load_config
 
-    write_compose_files(load_config(config), out, source)
+    write_compose_files(load_config(config), out, source, shared or ())
     typer.echo(f"To provision, train and serve the tracer, run `docker compose up` in {out.resolve()}.")
 
 

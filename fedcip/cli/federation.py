@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedcip.cli.options import ConfigFile, FederationFolder, Handover, Out
+from fedcip.cli.options import After, ConfigFile, FederationFolder, Handover, Out
 from fedcip.cli.owner import announce_order
 
 app = typer.Typer()
@@ -21,27 +21,27 @@ def demo(out: Out = Path("fedcip-demo")) -> None:
 
 
 @app.command()
-def check(config: ConfigFile) -> None:
+def check(config: ConfigFile, after: After = None) -> None:
     """Try the settings, the model and the data, and list every problem. Nothing is written."""
     from fedcip.api import check
 
-    typer.echo(check(config))
+    typer.echo(check(config, after=after))
 
 
 @app.command()
-def init(config: ConfigFile, out: Out) -> None:
+def init(config: ConfigFile, out: Out, after: After = None) -> None:
     """Make the kits of the owner, the server and each client."""
     from fedcip.provisioning import provision
     from fedcip_common.config import load_config
-    from fedcip_tracer.evidence import open_owner_kit
+    from fedcip_common.kits import open_owner_kit
 
     settings = load_config(config)
-    provision(settings, out)
+    provision(settings, out, after)
     typer.echo(
         f"The kits of the owner, the server and {len(settings.federation.clients):,} clients are in {out}."
     )
     own = open_owner_kit(out).secrets
-    typer.echo(f"Send every member this commitment before training: {own.audit.commitment(own.terms).hex()}")
+    typer.echo(f"Send every member this commitment before training: {own.commitment.hex()}")
     typer.echo(
         f"To simulate the federation: {shlex.join(['fedcip', 'simulate', str(config), '--out', str(out)])}"
     )
@@ -51,6 +51,7 @@ def init(config: ConfigFile, out: Out) -> None:
 def simulate(
     config: ConfigFile,
     out: Out,
+    after: After = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Flower's and Ray's output.")] = False,
 ) -> None:
     """Make the kits, and run in Flower simulation. Run it again to resume."""
@@ -59,21 +60,21 @@ def simulate(
     settings = load_config(config)
     from fedcip.simulation import simulate
 
-    simulate(settings, out, typer.echo, verbose)
+    simulate(settings, out, typer.echo, verbose, after)
     typer.echo(f"Each member's final copy is {out / 'clients' / 'NAME' / 'model.safetensors'}.")
 
 
 @app.command()
 def finish(federation: FederationFolder, handover: Handover = None) -> None:
     """End training early, and have the final copies sent."""
-    from fedcip.decisions import finish
+    from fedcip.owner.decisions import finish
 
     announce_order(finish(federation, handover))
 
 
 @app.command()
 def proceed(federation: FederationFolder, handover: Handover = None) -> None:
-    """Check a model that a client called garbage, and lift the halt if it is sound."""
-    from fedcip.decisions import proceed
+    """Let a stopped run go on: after a restore of the server's kit, or a false report of garbage."""
+    from fedcip.owner.decisions import proceed
 
     announce_order(proceed(federation, handover))

@@ -6,14 +6,13 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fedcip.cli.options import AsJson, FederationFolder, Handover
-from fedcip_common.errors import InputError
+from fedcip.cli.options import AsJson, FederationFolder, FederationFolders, Handover, Handovers
 
 app = typer.Typer()
 
 Name = Annotated[str, Argument(metavar="NAME", help="The member's name.")]
 Source = Annotated[
-    Path, Argument(metavar="DIR", help="The server's kit, a hand-over, or the folder that init made.")
+    Path, Argument(metavar="PATH", help="The server's kit, a hand-over, or the folder that init made.")
 ]
 
 
@@ -21,19 +20,44 @@ Source = Annotated[
 def status(source: Source, as_json: AsJson = False) -> None:
     """Show the round, the cycle, who is online and the accuracy."""
     from fedcip.deployment.status import standing
+    from fedcip_common.handover import unpacked
 
-    found = standing(_ledger_folder(source))
+    with unpacked(_handover_in(source)) as folder:
+        found = standing(folder)
     typer.echo(found.model_dump_json(indent=2) if as_json else found.describe())
 
 
 @app.command()
-def handover(source: Source, out: Annotated[Path, Option(metavar="DIR", help="The hand-over.")]) -> None:
+def handover(
+    source: Source,
+    out: Annotated[Path, Option(metavar="PATH", help="A folder, or one file if it ends in .zip.")],
+) -> None:
     """Copy what an audit needs from the server, running or not. Run it again to bring the copy up to date."""
-    from fedcip.deployment.handover import hand_over
+    from fedcip_common.handover import hand_over
 
-    ledger = hand_over(_ledger_folder(source), out)
+    ledger = hand_over(_handover_in(source), out)
     state = "closed" if ledger.history.closing else "still open"
     typer.echo(f"{out} holds the ledger of {len(ledger.history.rounds)} rounds, which is {state}.")
+
+
+@app.command()
+def backup(
+    federations: FederationFolders,
+    out: Annotated[Path, Option(metavar="DIR", help="The backup. Give it as --federation to use it.")],
+    handovers: Handovers = None,
+) -> None:
+    """Copy all that an audit needs, and check it. Run it again to bring the copy up to date."""
+    from fedcip.owner.backup import back_up
+
+    for evidence in back_up(federations, handovers or (), out).federations:
+        history = evidence.ledger.history
+        state = "closed" if history.closing else "still open, so back up again when the run has ended"
+        typer.echo(
+            f"{evidence.name or 'The federation'}: {len(history.rounds)} rounds. The ledger is {state}."
+        )
+    typer.echo(
+        f"{out} holds all that an audit needs. It holds the owner's keys too, so keep it as safe as they are."
+    )
 
 
 @app.command()
@@ -47,24 +71,20 @@ def enrol(
     handover: Handover = None,
 ) -> None:
     """Make a kit for a new member, and order the server to admit it."""
-    from fedcip.deployment.membership import enrol
-    from fedcip_tracer.evidence import open_owner_kit
+    from fedcip.owner.membership import enrol
 
-    owner = open_owner_kit(federation)
-    out = out or owner.folder.resolve().parent / "clients" / name
-    order = enrol(owner, handover or _handover_if_any(federation), name, out)
-    typer.echo(f"The kit of {name} is {out}. It opens the model, so send it by a safe way.")
+    out, order = enrol(federation, handover, name, out)
+    typer.echo(f"The kit of {name} is {out}. It opens the model: send it safely, once the order is accepted.")
     announce_order(order)
 
 
 @app.command()
 def revoke(name: Name, federation: FederationFolder, handover: Handover = None) -> None:
     """Order the server to send a member nothing more. What it has leaked can still be traced."""
-    from fedcip.deployment.membership import revoke
+    from fedcip.owner.membership import revoke
     from fedcip_common.schedule import MIN_UPLOADS
-    from fedcip_tracer.evidence import open_owner_kit
 
-    order, remaining = revoke(open_owner_kit(federation), handover or _handover_if_any(federation), name)
+    order, remaining = revoke(federation, handover, name)
     announce_order(order)
     if remaining < MIN_UPLOADS:
         typer.echo(f"{remaining} members remain, and a round needs {MIN_UPLOADS}: enrol another, or finish.")
@@ -77,10 +97,9 @@ def export(
     handover: Handover = None,
 ) -> None:
     """Decrypt the owner's copy of the model. It has no fingerprint, so a leak of it names nobody."""
-    from fedcip.deployment.export import export
-    from fedcip_tracer.evidence import find_handover, open_owner_kit
+    from fedcip.owner.export import export
 
-    number = export(open_owner_kit(federation), handover or find_handover(federation), out)
+    number = export(federation, handover, out)
     typer.echo(f"{out} holds checkpoint {number}.")
 
 
@@ -91,18 +110,8 @@ def announce_order(path: Path) -> None:
     )
 
 
-def _ledger_folder(source: Path) -> Path:
+def _handover_in(source: Path) -> Path:
+    from fedcip_common.handover import find_handovers
     from fedcip_common.ledger import LEDGER_FILE
 
-    if (source / LEDGER_FILE).exists():
-        return source
-    from fedcip_tracer.evidence import find_handover
-
-    return find_handover(source)
-
-
-def _handover_if_any(federation: Path) -> Path | None:
-    try:
-        return _ledger_folder(federation)
-    except InputError:
-        return None
+    return source if source.is_file() or (source / LEDGER_FILE).exists() else find_handovers(source)[0]

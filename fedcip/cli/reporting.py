@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcip.cli.status import NO_EVIDENCE
+from fedcip.cli.status import BAD_INPUT, NO_EVIDENCE
 
 if TYPE_CHECKING:
     from fedcip_tracer.case import JudgedCase
@@ -66,3 +66,5 @@ def announce(report: "Report", as_json: bool, page: Path | None, case: "JudgedCa
         write_report(page, report, case)
     if report.verdict == "no-evidence":
         raise typer.Exit(NO_EVIDENCE)
+    if report.verdict == "not-examined":
+        raise typer.Exit(BAD_INPUT)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedcip.cli.options import AsJson, Bound, Handover
+from fedcip.cli.options import FEDERATIONS, AsJson, Bound, Handovers
 from fedcip.cli.reporting import Authority, ReportFile, Suspects, TokenFile, announce
 
 app = typer.Typer()
@@ -14,10 +14,8 @@ app = typer.Typer()
 @app.command()
 def trace(
     models: Suspects,
-    federation: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder that init made, or the owner's kit.")
-    ] = None,
-    handover: Handover = None,
+    federations: Annotated[list[Path] | None, FEDERATIONS] = None,
+    handovers: Handovers = None,
     bound: Bound = 1e-6,
     as_json: AsJson = False,
     page: ReportFile = None,
@@ -29,14 +27,14 @@ def trace(
 ) -> None:
     """Tell whether leaked models are this federation's, and who leaked them.
 
-    Exit status: 0 evidence found, 1 none found, 2 bad input, 3 a fault in FedCIP.
+    Exit status: 0 evidence found, 1 none found, 2 bad input or not examined, 3 a fault in FedCIP.
     """
-    if federation and not url:
+    if federations and not url:
         from fedcip_tracer.audit import audit
-        from fedcip_tracer.evidence import open_evidence
+        from fedcip_tracer.evidence import open_scope
 
-        report = audit(open_evidence(federation, handover), models, bound)
-    elif url and not (federation or handover):
+        report = audit(open_scope(federations, handovers or ()), models, bound)
+    elif url and not (federations or handovers):
         from fedcip_tracer.service.client import Remote
 
         report = Remote(url, token_file, authority).audit(models, bound)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedcip.cli.options import AsJson, FederationFolder, Handover
+from fedcip.cli.options import AsJson, FederationFolders, Handovers
 from fedcip.cli.reporting import Authority, NewFile, Suspects, TokenFile, Url
 
 NOT_CONFIRMED = 1
@@ -18,12 +18,12 @@ Pem = Annotated[Path | None, typer.Option(metavar="FILE", exists=True, dir_okay=
 
 @app.command()
 def serve(
-    federation: FederationFolder,
-    handover: Handover = None,
+    federations: FederationFolders,
+    handovers: Handovers = None,
     store: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Where cases are kept. By default, `tracer` in the federation's folder."
+            metavar="DIR", help="Where cases are kept. By default, `tracer` in the first federation's folder."
         ),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -40,41 +40,41 @@ def serve(
     from fedcip_tracer.service.serving import Listening, serve
 
     listening = Listening(host, port, tls_cert, tls_key)
-    serve(
-        federation, handover, store or federation / "tracer", listening, workers, upload_mib << 20, typer.echo
-    )
+    store = store or federations[0] / "tracer"
+    serve(federations, handovers or (), store, listening, workers, upload_mib << 20, typer.echo)
 
 
 @app.command()
 def ledger(
     url: Url,
     newer: Annotated[
-        Path | None, typer.Option("--bring-in", metavar="DIR", help="A hand-over that extends the one held.")
+        Path | None, typer.Option("--bring-in", metavar="PATH", help="A hand-over that extends the one held.")
     ] = None,
     as_json: AsJson = False,
     token_file: TokenFile = None,
     authority: Authority = None,
 ) -> None:
     """Show which ledger a running tracer holds, or bring in a newer one."""
-    from fedcip_common.errors import InputError
     from fedcip_tracer.service.client import Remote
-    from fedcip_tracer.service.handovers import handover_files
 
     remote = Remote(url, token_file, authority)
-    if newer and not handover_files(newer):
-        raise InputError(f"There is no hand-over in {newer}.")
-    held = remote.bring_in(handover_files(newer)) if newer else remote.ledger()
+    ledgers = [remote.bring_in(newer)] if newer else remote.ledgers()
     if as_json:
-        typer.echo(held.model_dump_json(indent=2))
+        typer.echo(ledgers[0].model_dump_json(indent=2))
         return
-    typer.echo(
-        f"Ledger: {held.entries:,} records, {'closed' if held.closed else 'open'}, head {held.head.hex()}"
-    )
-    typer.echo(f"Opening commitment: {held.commitment.hex()}")
-    if not held.has_owners_copy:
-        typer.echo("There is no owner's copy. Bring in the ledger with its last checkpoints.")
-    if held.problem:
-        typer.echo(f"The tracer's hand-over folder was not brought in. {held.problem}")
+    for held in ledgers:
+        label, state = (
+            f"Ledger of {held.name}" if held.name else "Ledger",
+            "closed" if held.closed else "open",
+        )
+        typer.echo(f"{label}: {held.entries:,} records, {state}, head {held.head.hex()}")
+        typer.echo(f"Opening commitment: {held.commitment.hex()}")
+        if not held.has_owners_copy:
+            typer.echo(
+                "There is no owner's copy of this ledger's last model. Bring it in with its checkpoints."
+            )
+        if held.problem:
+            typer.echo(f"The tracer's hand-over folder was not brought in. {held.problem}")
 
 
 @app.command()
@@ -95,12 +95,14 @@ def log(
 
 
 @app.command()
-def disclose(bundle: Bundle, federation: FederationFolder, out: NewFile, handover: Handover = None) -> None:
+def disclose(
+    bundle: Bundle, federations: FederationFolders, out: NewFile, handovers: Handovers = None
+) -> None:
     """Write the secrets that an arbiter needs to check a bundle."""
     from fedcip_tracer.bundle import read_bundle
     from fedcip_tracer.bundle.disclosure import write_disclosure
 
-    write_disclosure(out, read_bundle(bundle), federation, handover)
+    write_disclosure(out, read_bundle(bundle), federations, handovers or ())
     typer.echo(
         f"{out} holds the audit secret and a model with no fingerprint. Whoever has it can forge or erase "
         "any member's marks and fingerprints, so give it to the arbiter alone."
@@ -112,9 +114,13 @@ def verify(
     bundle: Bundle,
     models: Suspects,
     disclosure: Annotated[Path, typer.Option(metavar="FILE", help="What `disclose` wrote.")],
-    commitment: Annotated[
-        str,
-        typer.Option(metavar="HEX", help="The ledger's opening commitment, as published before training."),
+    commitments: Annotated[
+        list[str],
+        typer.Option(
+            "--commitment",
+            metavar="HEX",
+            help="The commitment that was published before training. Repeat it for each federation.",
+        ),
     ],
     as_json: AsJson = False,
 ) -> None:
@@ -124,7 +130,7 @@ def verify(
     """
     from fedcip_tracer.bundle.arbiter import as_text, verify
 
-    ruling = verify(bundle, models, disclosure, commitment)
+    ruling = verify(bundle, models, disclosure, commitments)
     typer.echo(ruling.model_dump_json(indent=2) if as_json else as_text(ruling))
     if not ruling.confirmed:
         raise typer.Exit(NOT_CONFIRMED)

@@ -16,8 +16,7 @@ import httpx
 from fedcip.control import LOOPBACK, free_port
 from fedcip.deployment import pulse
 from fedcip.deployment.credentials import read_contact
-from fedcip.deployment.handover import Mirror
-from fedcip.deployment.membership import with_membership_orders
+from fedcip.deployment.mirror import Mirror
 from fedcip.deployment.proxy import LISTEN_VARIABLE, PROXY_FILE, SUPERLINK_VARIABLE
 from fedcip.deployment.superlink import clear_link_folder, running_superlink
 from fedcip.keeper import kept
@@ -25,9 +24,10 @@ from fedcip_common.config import split_address
 from fedcip_common.errors import InputError, RunStoppedError
 from fedcip_common.files import locked
 from fedcip_common.kits import ServerKit, ServerSecrets, open_kit
-from fedcip_common.orders import orders_stamp, read_orders
+from fedcip_common.orders import orders_stamp, read_orders, with_membership_orders
 from fedcip_common.progress import Status, read_status, write_status
 from fedcip_server.kit import open_server_kit
+from fedcip_server.recovery import compare_with_handovers
 
 POLL_SECONDS = 0.5
 LONGEST_PAUSE = 30
@@ -60,11 +60,12 @@ class _Server:
     def __init__(self, kit: ServerKit, options: ServerOptions, lock: int, say: Callable[[str], None]) -> None:
         self._kit, self._folder, self._options = kit, kit.folder, options
         self._lock, self._say = lock, say
-        self._mirror = options.handover and Mirror(kit.folder, options.handover, say)
+        self._mirror = options.handover and Mirror(kit, options.handover, say)
 
     def run(self) -> None:
         clear_link_folder(self._folder)
         with open_server_kit(self._folder):
+            compare_with_handovers(self._kit, filter(None, [self._options.handover]))
             closing = self._kit.read_ledger(self._folder).history.closing
         self._tend()
         if closing and not closing.unconfirmed:

@@ -1,19 +1,21 @@
 """Where a run stands, from the server's kit or a hand-over."""
 
+import copy
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from fedcip.deployment.handover import ledger_in
 from fedcip.deployment.proxy import PROXY_FILE
 from fedcip_common.errors import InputError
 from fedcip_common.files import locked
-from fedcip_common.kits import SECRETS_FILE, TERMS_FILE, parse_terms
+from fedcip_common.handover import ledger_in, terms_in
+from fedcip_common.history import History
+from fedcip_common.kits import SECRETS_FILE
 from fedcip_common.ledger import LEDGER_FILE
-from fedcip_common.orders import read_orders
+from fedcip_common.orders import clash, is_due, read_orders, with_membership_orders
 from fedcip_common.progress import read_metrics, read_status
+from fedcip_common.records import Order
 from fedcip_common.schema import Schema
-from fedcip_server.obedience import is_due
 
 State = Literal["not-running", "waiting", "running", "finished", "stopped", "failed"]
 
@@ -35,6 +37,8 @@ class Standing(Schema):
     revoked: tuple[str, ...]
     accuracy: float | None
     pending_orders: int
+    refused_orders: tuple[str, ...] = ()
+    """Why each can never be carried out."""
 
     def describe(self) -> str:
         rows = {
@@ -49,13 +53,14 @@ class Standing(Schema):
             "Offline": ", ".join(self.offline),
             "Revoked": ", ".join(self.revoked),
             "Orders": self.pending_orders and f"{self.pending_orders} not yet carried out",
+            "Refused": " ".join(self.refused_orders),
         }
         return "\n".join(f"{label:<9} {text}" for label, text in rows.items() if text)
 
 
 def standing(folder: Path) -> Standing:
     history, status = ledger_in(folder).history, read_status(folder)
-    terms = parse_terms((folder / TERMS_FILE).read_bytes())
+    terms = terms_in(folder)
     schedule, is_kit = terms.federation.schedule, (folder / SECRETS_FILE).exists()
     state: State = status.state if status else "not-running"
     if is_kit and state in ("waiting", "running") and not _is_in_use(folder):
@@ -64,6 +69,7 @@ def standing(folder: Path) -> Standing:
     done = len(history.rounds)
     cycle = schedule.cycle_of(max(1, done if history.final else min(done + 1, schedule.rounds)))
     cohort = history.cohorts[cycle].drawn if cycle in history.cohorts and not history.final else ()
+    orders = list(dict.fromkeys(read_orders(folder, terms.owner_key)))
     handed_over = datetime.fromtimestamp((folder / LEDGER_FILE).stat().st_mtime, UTC)
     return Standing(
         state=state,
@@ -80,8 +86,14 @@ def standing(folder: Path) -> Standing:
         accuracy=next(
             (each.accuracy for each in read_metrics(folder)[::-1] if each.accuracy is not None), None
         ),
-        pending_orders=sum(is_due(order, history) for order in read_orders(folder, terms.owner_key)),
+        pending_orders=sum(is_due(order, history) for order in orders),
+        refused_orders=_refusals(history, orders),
     )
+
+
+def _refusals(history: History, orders: list[Order]) -> tuple[str, ...]:
+    obeyed = with_membership_orders(copy.deepcopy(history), orders)
+    return tuple(reason for order in orders if (reason := clash(order, obeyed)))
 
 
 def _is_in_use(kit: Path) -> bool:

@@ -6,12 +6,12 @@ import tomllib
 from pathlib import Path
 
 from fedcip.deployment.compose import client_services
-from fedcip.deployment.handover import hand_over
 from fedcip.deployment.proxy import PROXY_FILE
 from fedcip.provisioning import provisioned
 from fedcip_common.config import Config
 from fedcip_common.errors import InputError
 from fedcip_common.files import flush_folder
+from fedcip_common.handover import hand_over
 from fedcip_common.kits import TERMS_FILE
 from fedcip_common.settings import parse_settings
 

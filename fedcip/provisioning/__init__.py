@@ -8,6 +8,8 @@ from pathlib import Path
 from fedcip_common.config import Config
 from fedcip_common.errors import InputError
 from fedcip_common.files import flush_folder, locked, write_durably
+from fedcip_common.kits import open_owner_kit
+from fedcip_common.relatives import link
 
 STAGING = ".staging"
 READY = "ready"
@@ -17,13 +19,16 @@ PARTS = ("app", "flower", "clients", "server", "owner")
 
 
 @contextmanager
-def provisioned(config: Config, out: Path) -> Iterator[int]:
-    """Make the kits unless `out` has them already, and hold its lock. Yields the lock's descriptor."""
+def provisioned(config: Config, out: Path, after: Path | None = None) -> Iterator[int]:
+    """Make the kits unless `out` has them already, and hold its lock. Yields the lock's descriptor.
+
+    `after` is the federation from whose final model this one starts.
+    """
     blueprint = None
     if not any((out / name).exists() for name in (*PARTS, f"{STAGING}/{READY}")):
         from fedcip.provisioning.blueprint import draw_up  # Imports torch, which a resumed run need not.
 
-        blueprint = draw_up(config)  # Before the folder is made, so that bad input leaves nothing behind.
+        blueprint = draw_up(config, after)  # Before the folder is made, so bad input leaves nothing behind.
     out.mkdir(0o700, parents=True, exist_ok=True)
     with locked(out, f"Another FedCIP command is working in {out}.", patience=15) as lock:
         staging = out / STAGING
@@ -39,11 +44,13 @@ def provisioned(config: Config, out: Path) -> Iterator[int]:
         if staging.exists():
             _move_into_place(staging, out)
         _require_same_settings(config, out)
+        if after:
+            _link(after, out)
         yield lock
 
 
-def provision(config: Config, out: Path) -> None:
-    with provisioned(config, out):
+def provision(config: Config, out: Path, after: Path | None = None) -> None:
+    with provisioned(config, out, after):
         pass
 
 
@@ -61,6 +68,13 @@ def _move_into_place(staging: Path, out: Path) -> None:
             (staging / name).rename(out / name)
     flush_folder(out)
     shutil.rmtree(staging)
+
+
+def _link(after: Path, out: Path) -> None:
+    predecessor, successor = open_owner_kit(after), open_owner_kit(out)
+    if not successor.terms.after or successor.terms.after.commitment != predecessor.secrets.commitment:
+        raise InputError(f"{out} holds a federation that did not start from {after}. Choose another folder.")
+    link(predecessor, successor)
 
 
 def _require_same_settings(config: Config, out: Path) -> None:

@@ -1,7 +1,7 @@
 """Builds the first model and checks it against the settings and the data, before any key is made."""
 
-import secrets
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,17 +9,19 @@ import torch
 from fedcip.describe import describe, find_adapters
 from fedcip.provisioning import checks
 from fedcip.provisioning.members import founder_settings
+from fedcip.provisioning.succession import inherit, refuse_members_copy
 from fedcip.provisioning.survey import Survey, survey
 from fedcip.symmetries import derive
 from fedcip_client.code import Hooks, extend_import_path
 from fedcip_client.models import build_model
+from fedcip_client.seeding import seed_torch
 from fedcip_client.state import fixed_of, serialise, weights_of
 from fedcip_common.config import Config
 from fedcip_common.errors import InputError
 from fedcip_common.layout import Layout, Weights
 from fedcip_common.marks import MarkPlan, plan_marks
 from fedcip_common.symmetry import Symmetries
-from fedcip_common.terms import Adapter
+from fedcip_common.terms import Adapter, Predecessor
 
 
 @dataclass(frozen=True)
@@ -36,21 +38,26 @@ class Blueprint:
     bases: Weights
     fixed: bytes
     """The tensors that never travel, as a safetensors file."""
+    after: Predecessor | None
 
 
-def draw_up(config: Config) -> Blueprint:
+def draw_up(config: Config, after: Path | None = None) -> Blueprint:
     """Raises one InputError that lists every problem with the model."""
     task, federation = config.task, config.federation
     extend_import_path(task.import_path)
     hooks = Hooks.of(founder_settings(config, 0))
+    inheritance = inherit(after) if after else None
     with torch.random.fork_rng(devices=[]):
-        data = survey(config)
-        _seed_secretly()
+        data = survey(config, inheritance.terms if inheritance else None)
+        seed_torch()
         model = build_model(task.model, data.sample_shape, len(data.labels)).cpu()
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError(f"task.model: {task.model} has no parameters to train.")
+        (inheritance.load_into if inheritance else refuse_members_copy)(model)
         batches = checks.trial_batches(model, data, hooks)
         layout = describe(model, checks.constant_buffers(model, batches))
+        if inheritance:
+            inheritance.require_covered(layout)
         problems = list(checks.own_functions(model, config, data, hooks))
 
     weights, marks, shift = weights_of(model, layout), None, None
@@ -89,6 +96,7 @@ def draw_up(config: Config) -> Blueprint:
         weights=weights,
         bases={each.base: fixed[each.base].float().contiguous().numpy() for each in adapters},
         fixed=serialise(fixed),
+        after=inheritance.predecessor if inheritance else None,
     )
 
 
@@ -96,14 +104,3 @@ def _is_pretrained(name: str, data: Survey, layout: Layout, weights: Weights) ->
     """On simple data, random weights can do well by luck. They would not come out the same twice."""
     again = weights_of(build_model(name, data.sample_shape, len(data.labels)), layout)
     return any(np.array_equal(weights[each.name], again[each.name]) for each in layout.carriers)
-
-
-def _seed_secretly() -> None:
-    """Fill the whole state of torch's Mersenne Twister. A seed has 32 bits, and a server could try all."""
-    torch.manual_seed(secrets.randbits(63))
-    state, words = torch.get_rng_state(), 624
-    header = 24  # The seed, two flags and an index come before the words, which are 64 bits wide.
-    state[header : header + 8 * words].view(torch.int64).copy_(
-        torch.tensor([secrets.randbits(32) for _ in range(words)])
-    )
-    torch.set_rng_state(state)

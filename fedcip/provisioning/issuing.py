@@ -43,6 +43,7 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
         key_id=ckks_key.id,
         owner_key=keys.public_key(kits.owner_signing_key(master)),
         server_key=keys.public_key(server_key),
+        after=blueprint.after,
     )
     content = terms.model_dump_json().encode()
     digest = keys.digest(content)

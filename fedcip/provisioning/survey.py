@@ -11,6 +11,7 @@ from fedcip_client.partitions import owners
 from fedcip_client.task import own_loaders
 from fedcip_common.config import Config
 from fedcip_common.errors import InputError
+from fedcip_common.terms import Terms
 from fedcip_textwm.labels import classes_of
 
 TRIAL_SAMPLES = 256
@@ -26,8 +27,13 @@ class Survey:
     test: Data
 
 
-def survey(config: Config) -> Survey:
+def survey(config: Config, before: Terms | None = None) -> Survey:
+    """A successor's outputs and inputs mean what they did `before`, whatever order its data has."""
     task, first = config.task, founder_settings(config, 0)
+    if before and before.labels:
+        if task.labels and tuple(task.labels) != before.labels:
+            raise InputError(f"task.labels must be those of the predecessor: {', '.join(before.labels)}.")
+        task = task.model_copy(update={"labels": list(before.labels)})
     if task.labels and len(set(task.labels)) < len(task.labels):
         raise InputError("task.labels: a label is listed twice.")
     if task.loaders:
@@ -40,6 +46,8 @@ def survey(config: Config) -> Survey:
         )
 
     dataset = _load(config, 0)
+    if before:
+        dataset = dataset.with_columns(before.columns)
     if first.share:
         owners(dataset.train.y, first.share, config.federation.seed)
     labels = tuple(task.labels or dataset.labels)

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedcip_common import signed, wire
+from fedcip_common import keys, signed, wire
+from fedcip_common.bookmarks import Bookmark, read_bookmark
 from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.history import History
 from fedcip_common.protocol import Confirmation, Failure, Joining, Reply, Request, Upload
 from fedcip_common.records import Fault
 
-LARGEST_HEADER = 100_000
+LARGEST_HEADER = 2**22
+"""A bookmark may list every member."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Opened:
     client: str | None
     """Who signed the reply, if any member did."""
     answer: Joining | Upload | Confirmation | Fault
+    bookmark: Bookmark | None = None
+    """It counts whoever shows it, since the server signed it."""
 
 
 def new_nonce() -> bytes:
@@ -96,12 +100,18 @@ class Courier:
             reply = Reply.model_validate_json(signed.unverified_body(header))
         except ValueError:
             return Opened(node, None, "malformed")
+        bookmark = self._own_bookmark(reply.bookmark) if reply.bookmark else None
         try:
             signed.unseal(self._history.members[reply.client].key, "reply", header)
         except (KeyError, ValueError):
-            return Opened(node, None, "forged")
+            return Opened(node, None, "forged", bookmark)
         if reply.nonce != nonce:
             return Opened(node, None, "replayed")
-        return Opened(
-            node, reply.client, reply.answer.code if isinstance(reply.answer, Failure) else reply.answer
-        )
+        answer = reply.answer.code if isinstance(reply.answer, Failure) else reply.answer
+        return Opened(node, reply.client, answer, bookmark)
+
+    def _own_bookmark(self, line: str) -> Bookmark | None:
+        try:
+            return read_bookmark(keys.public_key(self._signing_key), line.encode())
+        except ValueError:
+            return None

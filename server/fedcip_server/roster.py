@@ -10,6 +10,7 @@ from fedcip_common.ledger import LedgerWriter
 from fedcip_common.protocol import Joining, JoinRequest
 from fedcip_common.records import Fault, Joined
 from fedcip_server.courier import Courier, Pace, new_nonce
+from fedcip_server.recovery import compare
 
 ASK_AGAIN_SECONDS = 20
 
@@ -65,6 +66,8 @@ class Roster:
         for reply in grid.pull_messages(list(self._asked)):
             del self._asked[reply.metadata.reply_to_message_id]
             opened = self._courier.open(reply)
+            if opened.bookmark:
+                compare(self._ledger, opened.bookmark, opened.client or "a former member")
             if opened.client and isinstance(opened.answer, Joining):
                 self._names[opened.node] = opened.client
                 self.unfit.pop(opened.client, None)

@@ -7,13 +7,14 @@ from typing import Literal
 from flwr.serverapp import Grid
 
 from fedcip_common import records
+from fedcip_common.checkpoints import prune_checkpoints
 from fedcip_common.errors import RunStoppedError
 from fedcip_common.kits import ServerKit
 from fedcip_common.ledger import LedgerWriter
-from fedcip_common.orders import orders_stamp, read_orders
+from fedcip_common.orders import is_due, orders_stamp, read_orders
 from fedcip_common.progress import Status, describe_faults, write_status
 from fedcip_common.schedule import MIN_UPLOADS, cohort_size
-from fedcip_server.obedience import is_due
+from fedcip_server.recovery import gap
 from fedcip_server.roster import Roster
 
 ADVICE: dict[records.Fault, str] = {
@@ -46,6 +47,7 @@ class Steward:
         if not self._training_goes_on():  # An order may have come during the wait.
             return None
         self._roster.refresh(grid)
+        self.stop_if_restored()
         if len(self._roster.online) < MIN_UPLOADS:
             missing = self._roster.missing(self._history.active)
             raise RunStoppedError(
@@ -93,6 +95,14 @@ class Steward:
             self._ledger.append([records.Halted(checkpoint=checkpoint.number, clients=reporters)])
             self._stop_if_halted()
 
+    def stop_if_restored(self) -> None:
+        if restored := self._history.restored:
+            raise RunStoppedError(
+                f"The server's kit was restored from a copy: {restored.witness} has seen records that its "
+                f"ledger lacks, after checkpoint {restored.since}. Nothing is sent until the owner, with a "
+                "new hand-over, gives `fedcip proceed`. That records the gap, and repeats the lost rounds."
+            )
+
     def report_finished(self, unconfirmed: dict[str, records.Fault]) -> None:
         note = _explain("No final copy was confirmed by", unconfirmed) + " Run again to send theirs."
         self._report("finished", note if unconfirmed else "")
@@ -122,6 +132,7 @@ class Steward:
 
     def _training_goes_on(self) -> bool:
         self._obey()
+        self.stop_if_restored()
         self._stop_if_halted()
         history = self._history
         if history.final:
@@ -131,13 +142,13 @@ class Steward:
         patience = self._settings.cycle_rounds + 2
         recent = history.rounds[max(self._resumed_at, len(history.rounds) - patience) :]
         stuck = len(recent) == patience and not any(each.checkpoint for each in recent)
-        if (over and history.head.number == 0) or (stuck and not over):
+        if (over and not history.is_trained) or (stuck and not over):
             raise RunStoppedError(
                 f"Round after round has had fewer than {MIN_UPLOADS} good uploads, so the run has stopped. "
                 + _explain("Left out of the last", history.rounds[-1].faults)
             )
         if over:
-            self._ledger.append([records.Finishing(checkpoint=history.head.number)])
+            self._ledger.append([records.Finishing(checkpoint=history.head.number, branch=history.branch)])
         return not over
 
     def _stop_if_halted(self) -> None:
@@ -153,7 +164,12 @@ class Steward:
             self._orders = stamp, read_orders(self._kit.folder, self._kit.terms.owner_key)
         orders = self._orders[1]
         for order in orders:
-            if isinstance(order, kinds) and is_due(order, self._history):
+            if not (isinstance(order, kinds) and is_due(order, self._history)):
+                continue
+            if isinstance(order, records.Resuming):
+                self._ledger.append([gap(self._kit, self._history, order)])
+                prune_checkpoints(self._kit.folder, self._history.head.number)
+            else:
                 self._ledger.append([order])
         return orders
 

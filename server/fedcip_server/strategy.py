@@ -5,9 +5,10 @@ Its rules:
 1. It only adds ciphertexts, and has no key that opens one.
 2. A delivery is in the ledger before it is sent.
 3. A checkpoint is on disk and in the ledger before anyone is sent it, so no two sums share a parent.
-4. A sum of fewer than three uploads is never applied.
+4. A sum is never applied if it has fewer than three uploads, or if one of them outweighs all the others.
 5. After a report of garbage nothing is sent until the owner decides, or clients would be a decryption oracle.
 6. Once a final copy may exist nobody trains again, so its fingerprint stays independent of every other model.
+7. A kit that was restored from a copy sends nothing until the owner decides.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,14 +18,15 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedcip_common import records
+from fedcip_common.bookmarks import bookmark_of, sign_bookmark
 from fedcip_common.checkpoints import load_checkpoint, prune_checkpoints, save_checkpoint
 from fedcip_common.ckks_public import Original
-from fedcip_common.fingerprints import Fingerprints
+from fedcip_common.fingerprints import Fingerprints, Pattern
 from fedcip_common.kits import ServerKit
 from fedcip_common.ledger import LedgerWriter
-from fedcip_common.progress import Metrics, append_metrics
+from fedcip_common.progress import Metrics, append_metrics, describe_faults
 from fedcip_common.protocol import Confirmation, FinalRequest, Joining, TrainRequest, Upload
-from fedcip_common.schedule import MIN_UPLOADS, shares
+from fedcip_common.schedule import MIN_UPLOADS, hides_each, shares
 from fedcip_server.courier import Courier, Pace, new_nonce
 from fedcip_server.roster import Roster
 from fedcip_server.steward import Steward
@@ -46,6 +48,10 @@ class EncryptedFedAvg(Strategy):
         self._loaded: tuple[int, Original] | None = None
         self._tally = Tally((), {})
         self._recipients: dict[int, str] = {}
+        self._shares: dict[str, float] = {}
+        self._left_out: dict[str, records.Fault] = {}
+        """Of a round that is being held again."""
+        self._bookmark = ""
 
     def summary(self) -> None:
         done, members = len(self._history.rounds), len(self._history.active)
@@ -58,8 +64,8 @@ class EncryptedFedAvg(Strategy):
         while number := steward.next_round(grid):
             messages = self.configure_train(number, ArrayRecord(), ConfigRecord(), grid)
             replies = self._courier.exchange(grid, messages, steward.keep_watch)
-            _, metrics = self.aggregate_train(number, replies)
-            result.train_metrics_clientapp[number] = metrics
+            if metrics := self.aggregate_train(number, replies)[1]:
+                result.train_metrics_clientapp[number] = metrics
         last = len(self._history.rounds)
         if not self._history.closing or steward.owed_final_copies():
             steward.await_everyone(grid, steward.owed_final_copies)
@@ -74,7 +80,7 @@ class EncryptedFedAvg(Strategy):
     ) -> Iterator[Message]:
         """Record this round's deliveries. Each message is made only when it can be sent."""
         cohort = self._steward.cohort(self._schedule.cycle_of(server_round))
-        missing = self._roster.missing(cohort)
+        missing = self._roster.missing(cohort) | self._left_out
         present = [name for name in cohort if name not in missing]
         if len(present) < MIN_UPLOADS:
             self._tally = Tally(missing, missing)
@@ -82,13 +88,8 @@ class EncryptedFedAvg(Strategy):
         self._tally = Tally(cohort, missing)
         checkpoint = self._history.head
         self._load(checkpoint)  # If it cannot be read, no delivery is recorded.
-        share = shares({name: self._history.joined[name].samples for name in present})
-        self._ledger.append(
-            [
-                records.Delivery(client=name, checkpoint=checkpoint.number, round=server_round)
-                for name in present
-            ]
-        )
+        self._shares = share = shares({name: self._history.joined[name].samples for name in present})
+        self._record_deliveries(present, checkpoint, server_round)
 
         def deliveries() -> Iterator[Message]:
             yield from (self._deliver(name, checkpoint, (server_round, share[name])) for name in present)
@@ -96,8 +97,14 @@ class EncryptedFedAvg(Strategy):
 
         return deliveries()
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, MetricRecord]:
-        """Sum the uploads one at a time, and make the result the next checkpoint."""
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[None, MetricRecord | None]:
+        """Sum the uploads one at a time, and make the result the next checkpoint.
+
+        If dropouts have left one upload heavier than all the others, the sum is discarded and nothing is
+        recorded. The round is then held again among those who answered, with their shares worked out anew.
+        """
         tally, parent = self._tally, self._history.head
         total = RoundSum(self._kit.terms, self._history, self._load(parent).model)
         for reply in replies:
@@ -112,9 +119,15 @@ class EncryptedFedAvg(Strategy):
         tally.bytes_up = total.size
         self._steward.halt_if_reported(parent, tally.off_grid)
 
-        checkpoint = None
+        checkpoint, self._left_out = None, {}
         if len(total.uploads) >= MIN_UPLOADS:
-            checkpoint, model = total.result(self._schedule.mark_written_in(server_round))
+            if not hides_each([self._shares[name] for name in total.uploads]):
+                self._left_out = tally.faults
+                self._say(f"Round {server_round} is held again, without {describe_faults(tally.faults)}.")
+                return None, None
+            checkpoint, model = total.result(
+                self._schedule.mark_written_in(server_round, self._history.branch)
+            )
             save_checkpoint(self._kit.folder, checkpoint.number, model)
             self._loaded = checkpoint.number, Original(model)
         self._ledger.append(
@@ -134,11 +147,8 @@ class EncryptedFedAvg(Strategy):
         """Send every member its final copy. No model is sent just to be evaluated: that would end tracing."""
         final, owed = self._steward.final, self._steward.owed_final_copies()
         self._tally = Tally(owed, self._roster.missing(owed))
-        if not self._history.closing:
-            # Those who are away are recorded too, so that theirs can follow a closed ledger.
-            self._ledger.append(
-                [records.Delivery(client=name, checkpoint=final.number, round=None) for name in owed]
-            )
+        # Those who are away are recorded too, so that theirs can follow a closed ledger.
+        self._record_deliveries([] if self._history.closing else owed, final, None)
         return (self._deliver(name, final, None) for name in owed if name in self._roster.online)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
@@ -154,6 +164,15 @@ class EncryptedFedAvg(Strategy):
             self._ledger.append([records.Closing(unconfirmed=self._tally.faults)])
         return self._publish(self._tally.metrics(None, self._schedule.final_cycle, applied=True))
 
+    def _record_deliveries(
+        self, clients: list[str], checkpoint: records.Checkpoint, number: int | None
+    ) -> None:
+        self._steward.stop_if_restored()
+        sent = {"checkpoint": checkpoint.number, "round": number, "branch": self._history.branch}
+        self._ledger.append([records.Delivery.model_validate(sent | {"client": name}) for name in clients])
+        bookmark = bookmark_of(self._ledger.ledger, self._kit.terms)
+        self._bookmark = sign_bookmark(self._kit.secrets.signing_key, bookmark)
+
     def _deliver(
         self, client: str, checkpoint: records.Checkpoint, training: tuple[int, float] | None
     ) -> Message:
@@ -161,14 +180,15 @@ class EncryptedFedAvg(Strategy):
         original = self._load(checkpoint)
         model = original.model
         if self._kit.terms.watermark.fingerprint:
-            number = checkpoint.number if training else None
-            model = original.plus(self._fingerprints.blocks(client, number, checkpoint.levels))
+            pattern = Pattern(client, checkpoint.number if training else None, self._history.branch)
+            model = original.plus(self._fingerprints.blocks(pattern, checkpoint.levels))
         request: FinalRequest | TrainRequest = FinalRequest(
             nonce=new_nonce(),
             client=client,
             key_id=self._kit.terms.key_id,
             digest=model.digest,
             standing=checkpoint.marks.get(client, ()),
+            bookmark=self._bookmark,
         )
         if training:
             request = TrainRequest(**dict(request), round=training[0], share=training[1])

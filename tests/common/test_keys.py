@@ -9,7 +9,7 @@ from scipy.stats import binom
 
 from fedcip_common import keys
 from fedcip_common.errors import InputError
-from fedcip_common.fingerprints import MAX_BLOCKS, Fingerprints
+from fedcip_common.fingerprints import MAX_BLOCKS, Fingerprints, Pattern
 from fedcip_common.layout import BLOCK, Layout, Tensor
 from fedcip_common.marks import chance, mark_bits, plan_marks, regions
 
@@ -45,8 +45,8 @@ def test_known_answers():
         "regions": fingerprint(regions(secret.region_key, LAYOUT, 64, 10)),
         "bits": fingerprint(mark_bits(secret.mark_key("client-00"), 64, 5)),
         "blocks": fingerprint([run.start for run in patterns.runs]),
-        "training": fingerprint(patterns.coarse("client-00", 3)),
-        "final": fingerprint(list(patterns.blocks("client-00", None, (-20, -12)).values())),
+        "training": fingerprint(patterns.coarse(Pattern("client-00", 3))),
+        "final": fingerprint(list(patterns.blocks(Pattern("client-00"), (-20, -12)).values())),
     } == {
         "commitment": "18212fded783f9d0",
         "regions": "0875251e2c86999a",
@@ -66,7 +66,7 @@ def test_regions_lie_in_carriers_never_overlap_and_do_not_move_when_members_join
 
 def test_a_pattern_has_the_asked_strength_and_touches_only_carriers():
     patterns, grid = Fingerprints(KEY, LAYOUT), np.zeros(LAYOUT.blocks * BLOCK, np.int64)
-    blocks = patterns.blocks("a", None, (-16, -8))
+    blocks = patterns.blocks(Pattern("a"), (-16, -8))
     for number, values in blocks.items():
         grid[number * BLOCK : (number + 1) * BLOCK] = values
     added = LAYOUT.from_grid(grid)
@@ -74,7 +74,7 @@ def test_a_pattern_has_the_asked_strength_and_touches_only_carriers():
     assert not added["stem"].any() and not added["bias"].any()
     for name, rms in (("a", 2**-4), ("b", 2**-2)):
         assert added[name][added[name] != 0].std() == pytest.approx(0.2 * rms, rel=0.01)
-    assert np.corrcoef(patterns.gather(added), patterns.coarse("a", None))[0, 1] > 0.7
+    assert np.corrcoef(patterns.gather(added), patterns.coarse(Pattern("a")))[0, 1] > 0.7
 
 
 @pytest.mark.parametrize(("matches", "read"), [(0, 0), (0, 9), (40, 48), (48, 48), (100, 128), (600, 1000)])

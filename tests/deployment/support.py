@@ -6,8 +6,8 @@ from pathlib import Path
 import tomli_w
 
 from fedcip.deployment.compose import write_compose_files
-from fedcip.deployment.handover import ledger_in
 from fedcip_common.config import load_config
+from fedcip_common.handover import ledger_in
 from tests.deployment.stage import Stage
 
 REPOSITORY = Path(__file__).parents[2]

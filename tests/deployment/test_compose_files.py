@@ -146,7 +146,7 @@ def _installed_with(requirements):
         ("client", "fedcip.deployment.node, fedcip.deployment.volumes, fedcip.provisioning.issuing"),
         (
             "tracer",
-            "fedcip_tracer.service.serving, fedcip_tracer.suspect.onnx_file, fedcip.deployment.export",
+            "fedcip_tracer.service.serving, fedcip_tracer.suspect.onnx_file, fedcip.owner.export",
         ),
     ],
 )

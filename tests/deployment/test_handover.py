@@ -5,9 +5,11 @@ import threading
 import pytest
 import safetensors.torch
 
-from fedcip.deployment.handover import Mirror, hand_over, ledger_in
+from fedcip.deployment.mirror import Mirror
 from fedcip_client.models import build_model
 from fedcip_common.errors import LedgerError
+from fedcip_common.handover import hand_over, ledger_in
+from fedcip_common.kits import ServerSecrets, open_kit
 from fedcip_server.kit import open_server_kit
 from tests.support import federations
 from tests.support.grid import Crash
@@ -41,7 +43,7 @@ def test_an_owner_on_another_host_traces_and_exports_from_a_hand_over(federation
     fedcip("export", "--federation", owner, "--out", copy := tmp_path / "copy.safetensors")
     build_model("mlp", (1, 8, 8), 10).load_state_dict(safetensors.torch.load_file(copy))
     report = federations.trace(owner, copy)
-    assert (report.verdict, report.accused) == ("narrowed", ())
+    assert (report.verdict, report.accused) == ("narrowed", ()) and "no member was sent it" in report.summary
     assert "not be overwritten" in fedcip("export", "--federation", owner, "--out", copy, expect=2)
     assert "is a kit" in fedcip("handover", tmp_path / "sent", "--out", owner, expect=2)
 
@@ -80,7 +82,7 @@ def test_a_ledger_is_replaced_only_by_one_that_extends_it(tmp_path, federation):
 def test_a_mirror_carries_the_ledger_one_way_and_orders_the_other(tmp_path, fedcip):
     folder, complaints = federations.make(tmp_path / "made"), []
     owner = shutil.move(folder / "owner", tmp_path / "owner")
-    mirror = Mirror(folder / "server", owner / "handover", complaints.append)
+    mirror = Mirror(open_kit(ServerSecrets, folder / "server"), owner / "handover", complaints.append)
     mirror.update()
     fedcip("revoke", "client-05", "--federation", owner)
     (order,) = owner.glob("handover/orders/*")
@@ -95,10 +97,10 @@ def test_a_mirror_carries_the_ledger_one_way_and_orders_the_other(tmp_path, fedc
 
 
 def test_a_mirror_that_failed_catches_up(tmp_path, federation, monkeypatch):
-    monkeypatch.setattr("fedcip.deployment.handover.RETRY_SECONDS", 0)
+    monkeypatch.setattr("fedcip.deployment.mirror.RETRY_SECONDS", 0)
     out, complaints = tmp_path / "out", []
     out.write_text("in the way")
-    mirror = Mirror(federation / "server", out, complaints.append)
+    mirror = Mirror(open_kit(ServerSecrets, federation / "server"), out, complaints.append)
     mirror.update()
     mirror.update()
     assert len(complaints) == 1 and "not current" in complaints[0]
@@ -117,3 +119,20 @@ def test_status_does_not_take_a_dead_server_for_a_running_one(tmp_path, fedcip):
     with open_server_kit(folder / "server"):
         assert len(json.loads(fedcip("status", folder, "--json"))["online"]) == 6
     assert "no ledger.jsonl" in fedcip("status", folder / "clients" / "client-00", expect=2)
+
+
+def test_a_hand_over_travels_as_one_file(federation, tmp_path, fedcip):
+    owner, file = shutil.copytree(federation / "owner", tmp_path / "host" / "kit"), tmp_path / "For you.ZIP"
+    for _ in range(2):
+        fedcip("handover", federation / "server", "--out", file)
+    leak = federations.final_copy(federation, "client-04")
+    assert "client-04" in fedcip("trace", leak, "--federation", owner, "--handover", file)
+    assert "8 of 8 done" in fedcip("status", file)
+    fedcip("handover", file, "--out", owner / "handover")
+    zipped = shutil.make_archive(tmp_path / "by hand", "zip", owner, "handover")
+    fedcip("export", "--federation", owner, "--handover", zipped, "--out", tmp_path / "model")
+
+    file.write_bytes(file.read_bytes()[:-200])
+    assert "damaged" in fedcip("status", file, expect=2)
+    other = shutil.make_archive(tmp_path / "photos", "zip", owner, "handover/checkpoints")
+    assert "will not be overwritten" in fedcip("handover", federation, "--out", other, expect=2)

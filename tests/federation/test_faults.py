@@ -5,7 +5,7 @@ import pytest
 import torch
 from flwr.app import Message, RecordDict
 
-from fedcip import decisions
+from fedcip.owner import decisions
 from fedcip_client import training
 from fedcip_common import signed, wire
 from fedcip_common.checkpoints import checkpoint_path, load_checkpoint

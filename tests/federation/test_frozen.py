@@ -7,12 +7,17 @@ final copy from after it had been resumed to its end. Its keys protect nothing.
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
-from fedcip.provisioning import stored_config
+from fedcip.provisioning import provision, stored_config
+from fedcip_common.checkpoints import MAGIC, WRAPPED
+from fedcip_common.handover import hand_over
 from fedcip_common.progress import read_metrics
+from fedcip_common.stamp import copied_tensors
 from fedcip_tracer.audit import audit
-from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.evidence import open_evidence, open_scope
 from tests.support.federations import final_copy, history, received, run, trace
 
 pytestmark = pytest.mark.parametrize(
@@ -21,7 +26,7 @@ pytestmark = pytest.mark.parametrize(
 
 
 def test_old_leaks_still_trace(sample):
-    report = audit(open_evidence(sample, sample / "closed"), [sample / "closed" / "model.safetensors"])
+    report = audit(open_scope([sample], [sample / "closed"]), [sample / "closed" / "model.safetensors"])
     assert (report.accused, report.leaks[0].cycle, report.leaks[0].wmdacc) == (("south",), 4, 1)
     assert trace(sample, *received(sample, "north")).candidates == ("north",)
 
@@ -34,3 +39,26 @@ def test_an_old_run_resumes_to_its_end(sample, tmp_path):
     ).federation.rounds
     assert [each.round for each in read_metrics(folder / "server")] == [1, 2, 3, None]
     assert trace(folder, final_copy(folder, "east")).accused == ("east",)
+
+
+def test_an_old_hand_over_opens_and_is_wrapped_when_it_is_next_brought_up_to_date(sample, tmp_path):
+    old = shutil.copytree(sample.parent / "handover-1", tmp_path / "handover")
+    assert all(path.read_bytes().startswith(MAGIC) for path in old.glob("checkpoints/*"))
+    before = open_evidence(sample, old).owners_copy
+    hand_over(sample / "server", old)
+    assert all(path.read_bytes().startswith(WRAPPED) for path in old.glob("checkpoints/*"))
+    assert all(
+        np.array_equal(before[name], each) for name, each in open_evidence(sample, old).owners_copy.items()
+    )
+
+
+def test_an_old_final_copy_is_known_for_one_without_a_stamp(sample):
+    assert copied_tensors(safetensors.numpy.load_file(sample / "closed" / "model.safetensors"))
+
+
+def test_an_old_run_has_a_successor(sample, tmp_path):
+    run(old := shutil.copytree(sample, tmp_path / "old"))
+    config = stored_config(old / "owner")
+    provision(config, tmp_path / "new", old)
+    run(tmp_path / "new")
+    assert trace(old, final_copy(tmp_path / "new", "east")).accused == ("east",)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from fedcip import decisions
+from fedcip.owner import decisions
 from fedcip_common import keys
 from fedcip_common.errors import InputError
 from fedcip_common.orders import write_order

@@ -30,10 +30,15 @@ def region_of(folder, name):
     return Region(kit.terms, np.array(kit.secrets.positions), kit.secrets.mark_key)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_A_GPU)])
 @pytest.mark.parametrize("model", ["mlp", "cnn-bn"])
-def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeypatch, model):
+def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeypatch, model, device):
     """The reference comes from each client's trained weights, and only marked positions from uploads."""
-    folder = make(tmp_path, task={"model": model, "partition": "dirichlet", "concentration": 5})
+    folder = make(
+        tmp_path,
+        task={"model": model, "partition": "dirichlet", "concentration": 5},
+        training={"device": device},
+    )
     kit, train, pairs = owner(folder), training.train, []
     layout, key = kit.terms.layout, CkksKey(kit.secrets.ckks_key)
     wide = np.concatenate([np.full(tensor.size, tensor.wide) for tensor in layout.packed])
@@ -44,9 +49,12 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
     def watched(model, *arguments):
         before = flat(weights_of(model, layout), layout)
         train(model, *arguments)
-        dither = copy.deepcopy(arguments[2]).random(CHUNK, np.float32)
-        dither = np.concatenate([np.resize(dither, tensor.size) for tensor in layout.packed])
-        pairs.append((flat(weights_of(model, layout), layout) - before, dither))
+        pairs.append([flat(weights_of(model, layout), layout) - before])
+
+    def dithered(layout, before, after, share, rng):
+        dither = copy.deepcopy(rng).random(CHUNK, np.float32)
+        pairs[-1].append(np.concatenate([np.resize(dither, tensor.size) for tensor in layout.packed]))
+        return change_in_steps(layout, before, after, share, rng)
 
     def add_to_reference(name, request, respond):
         reply = respond(request)
@@ -63,6 +71,7 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
         return reply
 
     monkeypatch.setattr(training, "train", watched)
+    monkeypatch.setattr("fedcip_client.member.change_in_steps", dithered)
     run(folder, add_to_reference)
     last = load_checkpoint(folder / "server", history(folder).head)
     total, remainders = np.split(key.decrypt(last, layout.size).astype(np.int64), [layout.values])

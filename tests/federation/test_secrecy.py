@@ -14,6 +14,7 @@ from flwr.common.serde import message_to_proto
 from fedcip_client import training
 from fedcip_client.state import weights_of
 from fedcip_common import wire
+from fedcip_common.bookmarks import read_bookmark
 from fedcip_common.ciphertext import Ciphertext
 from fedcip_common.ckks_secret import CkksKey, OffGridError
 from fedcip_common.errors import InputError
@@ -110,7 +111,11 @@ def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_pa
 
     stranger = CkksKey.generate()
     for message in messages:
-        assert set(message.content) <= {"header", "ciphertext"} and len(wire.header_of(message.content)) < 600
+        header = json.loads(wire.header_of(message.content))
+        if bookmark := header["body"].pop("bookmark", None):  # The server's own words, so no channel.
+            read_bookmark(owner(folder).terms.server_key, bookmark.encode())
+        assert set(message.content) <= {"header", "ciphertext"}
+        assert len(json.dumps(header, separators=",:")) < 600
         for array in message.content.get("ciphertext", {}).values():
             with pytest.raises(OffGridError):
                 stranger.decrypt(Ciphertext.from_parts([array.data]), 1)

@@ -2,9 +2,8 @@
 
 import random
 
-from fedcip_tracer import wording
-from fedcip_tracer.report import Leak, LedgerSummary, Report, Thresholds
-from fedcip_tracer.verdicts import conclude
+from fedcip_tracer.report import Leak, LedgerSummary, Source, Thresholds
+from fedcip_tracer.verdicts import report_of
 
 
 def crowded_report(clients=1000, cycles=100, files=3, fraction=0.5, is_named=False):
@@ -30,27 +29,20 @@ def crowded_report(clients=1000, cycles=100, files=3, fraction=0.5, is_named=Fal
             final_scores=scores[0] | dict.fromkeys(accused, 870.0),
             training_scores=scores[1],
             notes=(),
+            sources=tuple(Source(member=name, kind="final", score=870, federation="") for name in accused),
+            federations=("",),
         )
 
     leaks = (*map(leak, leaked), *([leak(cycles + 1, (leaker,))] if is_named else []))
-    verdict, accused, candidates = conclude(leaks, frozenset(members))
-    return Report(
-        verdict=verdict,
-        accused=accused,
-        candidates=candidates,
-        summary=wording.summary(verdict, candidates, clients),
-        basis=wording.basis(verdict, 1e-6, closed=True),
-        bound=1e-6,
-        thresholds=Thresholds(mark_chance=1e-12, final_score=6.9, training_score=7.4),
-        leaks=leaks,
-        ledger=LedgerSummary(
-            commitment=rng.randbytes(32),
-            head=rng.randbytes(32),
-            entries=sum(map(len, cohorts.values())),
-            closed=True,
-            members=members,
-            revoked=(),
-            cohorts=cohorts,
-            final_cycle=cycles + 1,
-        ),
+    ledger = LedgerSummary(
+        commitment=rng.randbytes(32),
+        head=rng.randbytes(32),
+        entries=sum(map(len, cohorts.values())),
+        closed=True,
+        members=members,
+        revoked=(),
+        cohorts=cohorts,
+        final_cycle=cycles + 1,
     )
+    thresholds = Thresholds(mark_chance=1e-12, final_score=6.9, training_score=7.4)
+    return report_of(leaks, [ledger], {"": b""}, thresholds, 1e-6)

@@ -45,12 +45,27 @@ def test_the_page_stands_alone_and_shows_what_the_verdict_rests_on(browser, fede
 def test_the_picture_follows_the_ledger_and_the_verdict(marks_only):
     ledger = history(marks_only)
     files = received(marks_only, max(ledger.members, key=lambda name: len(received(marks_only, name))))[1:5]
-    picture = figures.narrowing(trace(marks_only, *files))
-    for step in picture.steps[1:]:
-        assert step.left == set(trace(marks_only, *files[: step.file]).candidates)
+    picture = figures.narrowing(report := trace(marks_only, *files))
+    own = [len(trace(marks_only, file).candidates) for file in files]
+    assert [step.left for step in picture.steps] == [10, *own, len(report.candidates)]
     for row in picture.rows:
         assert row.drawn == [cycle for cycle, cohort in ledger.cohorts.items() if row.name in cohort.drawn]
-        assert (row.status == "Candidate") == (row.name in picture.steps[-1].left)
+        assert (row.status == "Candidate") == (row.name in report.candidates)
+
+
+def test_the_picture_gives_each_file_its_own_candidates(federation, marks_only):
+    first, second, third = history(federation).cohorts[4].drawn[:3]
+    early = [received(federation, name)[-1] for name in (first, second)]
+
+    def rows(*files):
+        picture = figures.narrowing(trace(federation, *files))
+        return {row.name: (row.files, row.status) for row in picture.rows if row.standing != "out"}
+
+    assert rows(*early) == {first: ([1], "Candidate for file 1"), second: ([2], "Candidate for file 2")}
+    assert rows(early[0], final_copy(federation, third), final_copy(marks_only, first)) == {
+        first: ([1], "Candidate for file 1"),
+        third: ([2], "Named"),
+    }
 
 
 def test_only_a_named_verdict_is_drawn_as_an_accusation(browser, federation, marks_only):

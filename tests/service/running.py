@@ -69,8 +69,9 @@ def ok(response):
 
 @contextmanager
 def in_thread(federation, store, handover=None, upload_limit=2**33):
+    federations = federation if isinstance(federation, list) else [federation]
     with (
-        open_desk(federation, handover, store, 2) as desk,
+        open_desk(federations, [handover] if handover else [], store, 2) as desk,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         app = create_app(desk, TOKEN, upload_limit)

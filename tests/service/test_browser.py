@@ -59,7 +59,8 @@ def test_three_leaks_narrow_the_candidates_and_a_withdrawal_widens_them(browser,
         for file, expected in zip(files, left, strict=True):
             add(page, file, "a forum")
             assert candidates() == expected
-        assert page.locator(".funnel .value").all_inner_texts() == ["10", *(str(len(each)) for each in left)]
+        own = [str(len(trace(marks_only, file).candidates)) for file in files]
+        assert page.locator(".funnel .value").all_inner_texts() == ["10", *own, str(len(left[-1]))]
 
         page.get_by_text("Withdraw this file").last.click()
         page.get_by_label("Why it should not count").last.fill("a test file")

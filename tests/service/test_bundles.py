@@ -8,12 +8,12 @@ import pytest
 import safetensors.numpy
 
 from fedcip_common.errors import InputError
-from fedcip_common.fingerprints import Fingerprints
+from fedcip_common.fingerprints import Fingerprints, Pattern
 from fedcip_tracer.audit import audit
 from fedcip_tracer.bundle import MEMBERS, make_bundle, read_bundle
 from fedcip_tracer.bundle.arbiter import as_text, verify
 from fedcip_tracer.bundle.disclosure import FORMAT, write_disclosure
-from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.service.handovers import handover_files
 from tests.service.running import in_thread, ok
 from tests.support.federations import final_copy, owner
@@ -37,12 +37,12 @@ def dispute(shared, federation, tmp_path_factory):
     shared.withdraw(case, mistake, "never leaked")
     commitment = shared.add(case, leak, note="a forum")["report"]["ledger"]["commitment"]
     bundle = download(shared, case, folder / "bundle.zip")
-    write_disclosure(folder / "disclosure", read_bundle(bundle), federation, None)
+    write_disclosure(folder / "disclosure", read_bundle(bundle), [federation], [])
     given = {
         "path": bundle,
         "suspects": [leak],
         "disclosure": folder / "disclosure",
-        "commitment": commitment,
+        "commitments": [commitment],
     }
     return SimpleNamespace(**given, mistake=mistake, verify=lambda **changes: verify(**(given | changes)))
 
@@ -94,7 +94,7 @@ def test_what_is_no_bundle_is_refused(dispute, tmp_path, monkeypatch):
 
 def test_the_commitment_and_the_files_must_be_the_bundles(dispute, federation):
     with pytest.raises(InputError, match="another commitment"):
-        dispute.verify(commitment="00" * 32)
+        dispute.verify(commitments=["00" * 32])
     with pytest.raises(InputError, match="not among the bundle's files"):
         dispute.verify(suspects=[final_copy(federation, "client-02")])
     with pytest.raises(InputError, match="was not given"):
@@ -115,7 +115,8 @@ def test_a_disclosure_cannot_be_fitted_afterwards(dispute, tmp_path, tensor, cau
 
 def signed_by_the_owner(dispute, federation, path, report, copy):
     case = read_bundle(dispute.path).statement.case.model_copy(update={"report": report})
-    path.write_bytes(make_bundle(owner(federation), federation / "server", copy, case))
+    scope = Scope((replace(open_evidence(federation), owners_copy=copy),))
+    path.write_bytes(make_bundle([(owner(federation), federation / "server")], scope, case))
     return path
 
 
@@ -139,11 +140,11 @@ def test_an_innocent_framed_by_a_doctored_copy_is_cleared_without_it(dispute, fe
         Fingerprints(evidence.secret.fingerprint_key, evidence.terms.layout),
     )
     grid = layout.to_grid(evidence.owners_copy)
-    for number, block in patterns.blocks(INNOCENT, None, evidence.ledger.history.head.levels).items():
+    for number, block in patterns.blocks(Pattern(INNOCENT), evidence.ledger.history.head.levels).items():
         part = grid[number * block.size :][: block.size]
         part -= block[: part.size] // 16
     doctored = layout.from_grid(grid)
-    report = audit(replace(evidence, owners_copy=doctored), dispute.suspects)
+    report = audit(Scope((replace(evidence, owners_copy=doctored),)), dispute.suspects)
     tensors = safetensors.numpy.load_file(dispute.disclosure)
     tensors |= {f"copy/{name}": np.ascontiguousarray(values) for name, values in doctored.items()}
     safetensors.numpy.save_file(tensors, tmp_path / "doctored", {"format": FORMAT})
@@ -165,7 +166,7 @@ def test_a_bundle_can_still_be_checked_after_a_newer_ledger_came_in(story, tmp_p
         bundle = download(tracer, case, tmp_path / "bundle.zip")
         commitment = ok(tracer.upload("/api/ledger", *handover_files(story.late).values()))["commitment"]
     with pytest.raises(InputError, match="another checkpoint") as caught:
-        write_disclosure(tmp_path / "disclosure", read_bundle(bundle), story.folder, None)
+        write_disclosure(tmp_path / "disclosure", read_bundle(bundle), [story.folder], [])
     (cited,) = tracer.store.glob(next(word for word in str(caught.value).split() if "handovers/" in word))
-    write_disclosure(tmp_path / "disclosure", read_bundle(bundle), story.folder, cited)
-    assert verify(bundle, [leak], tmp_path / "disclosure", commitment).confirmed
+    write_disclosure(tmp_path / "disclosure", read_bundle(bundle), [story.folder], [cited])
+    assert verify(bundle, [leak], tmp_path / "disclosure", [commitment]).confirmed

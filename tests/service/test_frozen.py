@@ -31,8 +31,9 @@ def test_a_store_of_the_first_version_still_serves(tmp_path, is_cached):
 
 
 def test_a_bundle_of_the_first_version_still_names_its_leaker():
-    """A later release may score differently, and then says so. It must read everything, and name the same."""
+    """A later release may word and score differently. It must read everything, and find the same."""
     commitment = (FROZEN / "commitment").read_text()
     suspects = FROZEN.glob("store/suspects/*/0000")
-    ruling = verify(FROZEN / "evidence.zip", suspects, FROZEN / "disclosure.safetensors", commitment)
+    ruling = verify(FROZEN / "evidence.zip", suspects, FROZEN / "disclosure.safetensors", [commitment])
     assert ruling.report.accused == ("client-02",) and len(ruling.withdrawn) == 1
+    assert ruling.confirmed, ruling.differences

@@ -58,7 +58,7 @@ def test_a_replaced_hand_over_is_noticed_and_a_half_copied_one_does_no_harm(wait
     hand_over(story.folder, waiting.mounted)
     assert ok(waiting.get("/api/ledger"))["has_owners_copy"]
     assert waiting.case(1)["report"]["verdict"] == "sole-suspect"
-    assert len(list(waiting.store.glob("handovers/*"))) == 1
+    assert len(list(waiting.store.glob("handovers/*/"))) == 1
 
 
 def test_forked_foreign_and_damaged_hand_overs_are_refused(waiting, story, federation, tmp_path):
@@ -86,3 +86,12 @@ def test_the_ledger_never_goes_back_nor_loses_its_checkpoints(story, tmp_path):
 
 def test_the_servers_secrets_are_not_copied(shared):
     assert not list(shared.store.rglob("kit.json")) and list(shared.store.rglob("ledger.jsonl"))
+
+
+def test_a_newer_ledger_without_checkpoints_costs_no_owners_copy(story, tmp_path):
+    with in_thread(story.owner, tmp_path, story.early) as tracer:
+        before = {path.name for path in tmp_path.glob("handovers/*/checkpoints/*")}
+        held = ok(tracer.upload("/api/ledger", story.late / "ledger.jsonl"))
+        assert held["closed"] and not held["has_owners_copy"], "the one held is out of date"
+        assert before and before == {path.name for path in tmp_path.glob("handovers/*/checkpoints/*")}
+        assert ok(offer(tracer, story.late))["has_owners_copy"]

@@ -1,5 +1,10 @@
 """Small real federations, run in this process."""
 
+import contextlib
+import shutil
+
+from flwr.app import MessageType
+
 from fedcip.provisioning import provision
 from fedcip_common.config import Config
 from fedcip_common.kits import OwnerSecrets, open_kit
@@ -7,8 +12,9 @@ from fedcip_common.settings import parse_settings
 from fedcip_server.app import serve
 from fedcip_server.courier import Pace
 from fedcip_tracer.audit import audit
-from fedcip_tracer.evidence import open_evidence
-from tests.support.grid import LocalGrid
+from fedcip_tracer.evidence import open_scope
+from tests.support.grid import Crash, LocalGrid
+from tests.support.tampering import round_of
 
 QUICK = {
     "federation": {"clients": 6, "rounds": 4, "cycle-rounds": 2, "join-timeout": 0.05},
@@ -26,8 +32,8 @@ def config(base=QUICK, **tables):
     return parse_settings(Config, merged, "a test")
 
 
-def make(folder, base=QUICK, **tables):
-    provision(config(base, **tables), folder)
+def make(folder, base=QUICK, after=None, **tables):
+    provision(config(base, **tables), folder, after)
     return folder
 
 
@@ -40,6 +46,23 @@ def run(folder, tamper=None, offline=(), say=lambda line: None):
 def trained(folder, base=QUICK, **tables):
     run(make(folder, base, **tables))
     return folder
+
+
+def run_until(folder, number, tamper=None):
+    """Kill the server as it sends the first delivery of this round. None stands for the final copies."""
+
+    def crash(name, request, respond):
+        if request.metadata.message_type != MessageType.QUERY and round_of(request) == number:
+            raise Crash
+        return tamper(name, request, respond) if tamper else respond(request)
+
+    with contextlib.suppress(Crash):
+        run(folder, crash)
+
+
+def restore(backup, kit):
+    shutil.rmtree(kit)
+    shutil.copytree(backup, kit)
 
 
 def owner(folder):
@@ -60,4 +83,4 @@ def received(folder, name):
 
 
 def trace(folder, *suspects):
-    return audit(open_evidence(folder), suspects)
+    return audit(open_scope([folder]), suspects)

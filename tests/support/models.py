@@ -1,7 +1,12 @@
 """Models for tests, named in settings as `tests.support.models:NAME`. All take digits."""
 
+import os
+
+import safetensors.torch
 import torch
 from torch import nn
+
+from fedcip_client.models import mlp
 
 
 def tiny():
@@ -38,3 +43,21 @@ def partly_frozen():
 
 def as_flat(weights, device="cpu"):
     return {name: torch.as_tensor(values, device=device).flatten() for name, values in weights.items()}
+
+
+def loaded():
+    """The built-in MLP, with the weights in the file that FIRST_MODEL names."""
+    model = mlp((1, 8, 8), 10)
+    model.load_state_dict(safetensors.torch.load_file(os.environ["FIRST_MODEL"]))
+    return model
+
+
+def frozen_mlp():
+    model = mlp((1, 8, 8), 10)
+    model[1].requires_grad_(False)
+    return model
+
+
+def saved(path, model):
+    safetensors.torch.save_model(model, path)
+    return path

@@ -6,6 +6,7 @@ from fedcip.attacks.trial import stage_attacks
 from fedcip.attacks.workshop import Workshop
 from fedcip.provisioning import stored_config
 from fedcip_common.errors import InputError
+from fedcip_common.stamp import stamped
 from fedcip_tracer.evidence import open_evidence
 from tests.support.federations import final_copy, owner, trained
 
@@ -34,7 +35,10 @@ def test_the_attacked_copy_is_the_one_that_the_member_got(federation):
     kit = owner(federation)
     shop = Workshop(kit, open_evidence(federation), stored_config(kit.folder), "client-00", 0)
     real = safetensors.numpy.load_file(final_copy(federation, "client-04"))
-    assert all(np.array_equal(values, real[name]) for name, values in shop.final_copy("client-04").items())
+    sent = shop.final_copy("client-04")
+    assert all(
+        np.array_equal(each, real[name]) for name, each in (sent | stamped(kit.terms.layout, sent)).items()
+    )
 
 
 def test_an_unknown_attack_or_member_is_named(federation):

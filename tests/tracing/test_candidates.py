@@ -12,7 +12,7 @@ from fedcip.attacks.edits import erase_marks
 from fedcip_common.errors import RunStoppedError
 from fedcip_common.marks import regions
 from fedcip_server import steward
-from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.suspect import load_suspect
 from fedcip_tracer.verdicts import judge
@@ -72,7 +72,7 @@ def test_a_lone_leaker_is_always_a_candidate(tmp_path, monkeypatch, seed):
                 erased.append(examiner.examine(load_suspect(tmp_path / "erased")))
             firsts = [each for each in plain[:-1] if (int(each.name[6:10]) - 1) % length == 0]
             for leaks in (firsts, plain[:-1], plain, erased, *([each] for each in plain + erased)):
-                report = judge(terms, evidence.ledger, leaks)
+                report = judge(Scope((evidence,)), [[each] for each in leaks])
                 assert report.verdict == "no-evidence" or leaker in report.candidates, report.summary
                 assert report.accused in ((), (leaker,))
                 narrowed += 0 < len(report.candidates) < 8

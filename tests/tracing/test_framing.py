@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.verdicts import judge
 from tests.support.federations import trained
@@ -28,7 +28,7 @@ def test_crafted_models_never_point_at_an_innocent(tmp_path, training):
     joined = evidence.ledger.history.joined
     for leaker in sorted(joined, key=lambda name: joined[name].samples)[:2]:
         for attempt, weights in framing_attempts(folder, leaker, evidence.initial):
-            report = judge(evidence.terms, evidence.ledger, [examiner.examine(in_memory(weights))])
+            report = judge(Scope((evidence,)), [[examiner.examine(in_memory(weights))]])
             assert report.accused in ((), (leaker,)), attempt
             assert report.verdict == "no-evidence" or leaker in report.candidates, attempt
             found += report.candidates == (leaker,)

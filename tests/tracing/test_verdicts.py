@@ -9,7 +9,7 @@ from fedcip.attacks.edits import average
 from fedcip_client.models import mlp
 from fedcip_common.errors import InputError
 from fedcip_tracer.audit import audit
-from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.wording import as_text
 from tests.support import models
 from tests.support.federations import final_copy, history, make, received, run, trace
@@ -46,7 +46,7 @@ def test_averaging_ones_deliveries_does_not_hide(federation, tmp_path):
 def test_leaks_of_two_members_conflict_and_each_keeps_its_own_finding(federation):
     names = history(federation).cohorts[2].drawn[:2]
     report = trace(federation, *(received(federation, name)[-1] for name in names))
-    assert (report.verdict, report.candidates) == ("conflict", ())
+    assert (report.verdict, report.candidates) == ("conflict", names)
     assert tuple(leak.recipient for leak in report.leaks) == names
 
 
@@ -82,7 +82,8 @@ def test_a_file_with_no_evidence_excludes_nobody_and_a_repeat_counts_once(federa
 
 def test_the_owners_own_copy_points_at_nobody(federation, tmp_path):
     report = trace(federation, saved(tmp_path, open_evidence(federation).owners_copy))
-    assert (report.verdict, len(report.candidates)) == ("narrowed", 10)
+    assert (report.verdict, report.candidates, report.leaks[0].is_owners_copy) == ("narrowed", (), True)
+    assert "no member was sent it" in report.summary
 
 
 def test_the_owners_kit_and_the_ledger_are_enough_without_a_checkpoint(federation, tmp_path):
@@ -106,17 +107,17 @@ def test_a_ledger_from_before_the_leak_still_names_and_blames_no_other(tmp_path)
         run(folder, hand_over)
     run(folder)
     evidence, name = open_evidence(folder, tmp_path / "early"), history(folder).cohorts[4].drawn[0]
-    assert audit(evidence, [final_copy(folder, name)]).accused == (name,)
-    report = audit(evidence, received(folder, name)[-1:])
+    assert audit(Scope((evidence,)), [final_copy(folder, name)]).accused == (name,)
+    report = audit(Scope((evidence,)), received(folder, name)[-1:])
     assert name in report.candidates and "newer than the ledger" in as_text(report)
 
 
 def test_a_stricter_bound_raises_the_thresholds(federation):
     evidence, leak = open_evidence(federation), final_copy(federation, "client-00")
-    usual, strict = (audit(evidence, [leak], bound).thresholds for bound in (1e-6, 1e-12))
+    usual, strict = (audit(Scope((evidence,)), [leak], bound).thresholds for bound in (1e-6, 1e-12))
     assert strict.final_score > usual.final_score > 5.5 and strict.mark_chance < usual.mark_chance < 1e-7
     with pytest.raises(InputError, match="bound"):
-        audit(evidence, [leak], 0.5)
+        audit(Scope((evidence,)), [leak], 0.5)
 
 
 @pytest.mark.parametrize("name", ["terms.json", "initial.safetensors", "kit.json"])

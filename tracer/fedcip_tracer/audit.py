@@ -3,16 +3,39 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from fedcip_common.errors import InputError
 from fedcip_common.marks import DEFAULT_BOUND
-from fedcip_tracer.evidence import Evidence
+from fedcip_tracer.evidence import Scope
 from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.measurement import Measurements
 from fedcip_tracer.report import Report
-from fedcip_tracer.suspect import load_suspect
+from fedcip_tracer.suspect import Suspect, load_suspect
 from fedcip_tracer.verdicts import judge
+from fedcip_tracer.wording import printable
 
 
-def audit(evidence: Evidence, suspects: Iterable[Path], bound: float = DEFAULT_BOUND) -> Report:
-    """Measure each suspect against every mark and fingerprint, then judge them together."""
-    examiner = Examiner(evidence)
-    measurements = (examiner.examine(load_suspect(path, str(path))) for path in suspects)
-    return judge(evidence.terms, evidence.ledger, measurements, bound)
+class Auditor:
+    """Safe to share between threads."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self._examiners = scope, [Examiner(evidence) for evidence in scope.federations]
+
+    def examine(self, suspect: Suspect) -> Measurements:
+        """Against every mark and fingerprint of each federation."""
+        return tuple(examiner.examine(suspect) for examiner in self._examiners)
+
+    def audit(self, suspects: Iterable[Suspect], bound: float = DEFAULT_BOUND) -> Report:
+        return judge(self.scope, map(self.examine, suspects), bound)
+
+
+def audit(scope: Scope, suspects: Iterable[Path], bound: float = DEFAULT_BOUND) -> Report:
+    """Measure each suspect, then judge them together."""
+    return require_examined(Auditor(scope).audit((load_suspect(path, str(path)) for path in suspects), bound))
+
+
+def require_examined(report: Report) -> Report:
+    """Raises InputError if a file could not be searched as an audit must."""
+    for leak in report.leaks:
+        if leak.verdict == "not-examined":
+            raise InputError(f"Cannot tell whether {printable(leak.name)} is yours. {' '.join(leak.lacking)}")
+    return report

@@ -1,35 +1,51 @@
 """What an audit works from: the owner's kit, and the ledger and checkpoints that the server hands over."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import safetensors.numpy
 
 from fedcip_common import keys
+from fedcip_common.bookmarks import supersedes
 from fedcip_common.checkpoints import KEPT, checkpoint_path, load_checkpoint
 from fedcip_common.ckks_secret import CkksKey, OffGridError
-from fedcip_common.errors import InputError
+from fedcip_common.errors import InputError, LedgerError
+from fedcip_common.handover import find_handovers, unpacked
 from fedcip_common.history import History
-from fedcip_common.kits import INITIAL_FILE, SECRETS_FILE, OwnerKit, OwnerSecrets, open_kit
+from fedcip_common.kits import INITIAL_FILE, OwnerKit, open_owner_kit
 from fedcip_common.layout import Integers, Weights
-from fedcip_common.ledger import LEDGER_FILE, Ledger
+from fedcip_common.ledger import LEDGER_FILE, Ledger, terms_of_ledger
 from fedcip_common.marks import regions
-from fedcip_common.records import Checkpoint
+from fedcip_common.orders import clash, read_orders
+from fedcip_common.records import Checkpoint, Enrolled
+from fedcip_common.relatives import Missing, find_family, name_of
 from fedcip_common.terms import Terms
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """Of one federation."""
+
     terms: Terms
     ledger: Ledger
     secret: keys.AuditSecret
     initial: Weights = field(repr=False)
     owners_copy: Weights | None = field(repr=False)
-    """The last model, with no fingerprint. Without it an audit is weaker, and no less sound."""
+    """The last model, with no fingerprint. Without it an audit can find evidence, but not its absence."""
+    copy_is_current: bool = True
+    enrolled: tuple[Enrolled, ...] = ()
+    """Members whom the owner has enrolled and the ledger lacks, as after a restore. They count as members."""
+    name: str = ""
+    """Set in an audit of several federations."""
 
     def __post_init__(self) -> None:
         if self.secret.commitment(self.ledger.opening.terms) != self.ledger.opening.commitment:
             raise InputError("The owner's secret is not the one to which the ledger's opening commits.")
+        for member in self.enrolled:
+            self.ledger.history.apply(member)
 
     @property
     def marked_positions(self) -> Integers:
@@ -40,44 +56,129 @@ class Evidence:
         ]
 
 
-def open_owner_kit(federation: Path) -> OwnerKit:
-    """`federation` is the folder that `fedcip init` made, or the owner's kit in it."""
-    return open_kit(
-        OwnerSecrets, federation if (federation / SECRETS_FILE).exists() else federation / "owner"
+@dataclass(frozen=True)
+class Scope:
+    """The federations that one audit covers."""
+
+    federations: tuple[Evidence, ...]
+    missing: tuple[Missing, ...] = ()
+
+    @classmethod
+    def named(cls, opened: Sequence[tuple[OwnerKit, Evidence]], missing: Iterable[Missing]) -> Self:
+        names = [name_of(kit) if len(opened) > 1 else "" for kit, _ in opened]
+        federations = (
+            replace(
+                evidence, name=f"{name}-{kit.secrets.commitment.hex()[:8]}" if names.count(name) > 1 else name
+            )
+            for name, (kit, evidence) in zip(names, opened, strict=True)
+        )
+        return cls(tuple(federations), tuple(missing))
+
+
+def open_scope(federations: Sequence[Path], handovers: Sequence[Path] = ()) -> Scope:
+    """These federations and their relatives. Each hand-over goes with the federation whose it is."""
+    family = find_family(federations)
+    asked = {open_owner_kit(federation).secrets.commitment for federation in federations}
+    opened, missing = [], list(family.missing)
+    with ExitStack() as stack:
+        given = [stack.enter_context(unpacked(handover)) for handover in handovers]
+        for kit, places in zip(family.kits, assign_handovers(family.kits, given), strict=True):
+            try:
+                opened.append((kit, _open(kit, places or handovers_of(kit))))
+            except InputError as error:
+                if kit.secrets.commitment in asked:
+                    raise
+                missing.append(unopened(kit, error))
+    return Scope.named(opened, missing)
+
+
+def unopened(relative: OwnerKit, error: Exception) -> Missing:
+    """It counts as a successor, whose lack costs an audit the more."""
+    return Missing(
+        role="successor", advice=f"The related federation {name_of(relative)} cannot be used. {error}"
     )
 
 
-def find_handover(federation: Path) -> Path:
-    """The server's own kit if it is at hand, or else what it handed over."""
-    places = [federation / "server", federation / "handover", federation / "owner" / "handover"]
-    if (federation / SECRETS_FILE).exists():
-        places = [federation / "handover", federation.resolve().parent / "server"]
-    for place in places:
-        if (place / LEDGER_FILE).exists():
-            return place
-    raise InputError(f"There is no {LEDGER_FILE} in {' or '.join(map(str, places))}.")
+def assign_handovers(kits: Sequence[OwnerKit], handovers: Iterable[Path]) -> list[list[Path]]:
+    """For each kit, its own. One that is nobody's goes to the first, which will say what is wrong."""
+    digests, assigned = [kit.secrets.terms for kit in kits], [list[Path]() for _ in kits]
+    for handover in handovers:
+        terms = terms_of_ledger(handover / LEDGER_FILE)
+        assigned[digests.index(terms) if terms in digests else 0].append(handover)
+    return assigned
+
+
+def handovers_of(kit: OwnerKit) -> list[Path]:
+    """Those in and beside the owner's kit."""
+    return find_handovers(kit.folder.parent if kit.folder.name == "owner" else kit.folder)
 
 
 def open_evidence(federation: Path, handover: Path | None = None) -> Evidence:
+    """Of this federation alone."""
     kit = open_owner_kit(federation)
-    handover = handover or find_handover(federation)
-    ledger = kit.read_ledger(handover)
+    with ExitStack() as stack:
+        return _open(kit, [stack.enter_context(unpacked(handover))] if handover else handovers_of(kit))
+
+
+def newest_ledger(kit: OwnerKit, handovers: Sequence[Path]) -> tuple[Ledger, list[Path]]:
+    """The one that accounts for all the others, and the hand-overs that lie on its history, itself first."""
+    ledgers = {handovers[0]: kit.read_ledger(handovers[0])}
+    for place in handovers[1:]:
+        with suppress(LedgerError):  # As while it is being copied in.
+            ledgers[place] = kit.read_ledger(place)
+    for place, ledger in ledgers.items():
+        if all(supersedes(ledger, other, kit.terms) for other in ledgers.values()):
+            return ledger, [
+                place,
+                *(each for each in ledgers if each != place and not ledger.fork(ledgers[each])),
+            ]
+    raise LedgerError(
+        f"The ledgers in {' and '.join(map(str, ledgers))} tell different histories, so the server's kit was "
+        "restored from a copy. Have `fedcip proceed` record the gap, or choose one with --handover."
+    )
+
+
+def _open(kit: OwnerKit, handovers: Sequence[Path]) -> Evidence:
+    ledger, places = newest_ledger(kit, handovers)
+    history = ledger.history
     initial = (kit.folder / INITIAL_FILE).read_bytes()
     if keys.digest(initial) != kit.terms.initial_digest:
         raise InputError(f"{kit.folder / INITIAL_FILE} is not the model that the federation started from.")
-    copy = owners_copy(kit, ledger.history, handover)
-    return Evidence(kit.terms, ledger, kit.secrets.audit, safetensors.numpy.load(initial), copy and copy[1])
+    copy = next(_copies(kit, history, places), None)
+    enrolled = []
+    for order in read_orders(kit.folder, kit.terms.owner_key):
+        if isinstance(order, Enrolled) and order.client not in history.members and not clash(order, history):
+            history.apply(order)
+            enrolled.append(order)
+    return Evidence(
+        kit.terms,
+        ledger,
+        kit.secrets.audit,
+        safetensors.numpy.load(initial),
+        copy and copy[1],
+        copy_is_current=copy is None or _is_current(copy[0], history),
+        enrolled=tuple(enrolled),
+    )
 
 
-def owners_copy(kit: OwnerKit, history: History, handover: Path) -> tuple[Checkpoint, Weights] | None:
-    """The newest checkpoint at hand that decrypts, up to the final one."""
+def owners_copy(kit: OwnerKit, history: History, *handovers: Path) -> tuple[Checkpoint, Weights] | None:
+    """The final checkpoint, or the newest of an open ledger. If it does not decrypt, its parent."""
+    copy = next(_copies(kit, history, handovers), None)
+    return copy if copy and _is_current(copy[0], history) else None
+
+
+def _is_current(checkpoint: Checkpoint, history: History) -> bool:
+    return checkpoint.number > (history.final or history.head).number - KEPT
+
+
+def _copies(
+    kit: OwnerKit, history: History, handovers: Sequence[Path]
+) -> Iterator[tuple[Checkpoint, Weights]]:
+    """The checkpoints at hand that decrypt, from the final one backwards."""
     key, layout = CkksKey(kit.secrets.ckks_key), kit.terms.layout
-    for checkpoint in history.checkpoints[: (history.final or history.head).number + 1][::-1][:KEPT]:
-        if checkpoint_path(handover, checkpoint.number).exists():
-            try:
-                return checkpoint, layout.from_grid(
-                    key.decrypt(load_checkpoint(handover, checkpoint), layout.size)
-                )
-            except OffGridError:
-                continue
-    return None
+    for checkpoint in history.checkpoints[: (history.final or history.head).number + 1][::-1]:
+        for folder in handovers:
+            if checkpoint_path(folder, checkpoint.number).exists():
+                with suppress(OffGridError):
+                    model = load_checkpoint(folder, checkpoint, kit.secrets.signing_key)
+                    yield checkpoint, layout.from_grid(key.decrypt(model, layout.size))

@@ -1,13 +1,13 @@
 """Measures a suspect against every mark and every fingerprint of a federation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcip_common.fingerprints import PATTERN_SD, Fingerprints
+from fedcip_common.fingerprints import PATTERN_SD, Fingerprints, Pattern, rms
 from fedcip_common.layout import Floats, Weights
 from fedcip_common.marks import mark_bits
 from fedcip_tracer.adapters import unmerged
@@ -15,8 +15,12 @@ from fedcip_tracer.candidates import possible_training_deliveries
 from fedcip_tracer.evidence import Evidence
 from fedcip_tracer.measurement import Measurement, RegionReading, Scores
 from fedcip_tracer.realign import views
+from fedcip_tracer.realign.matching import is_repacked
 from fedcip_tracer.residuals import Mask, residuals
 from fedcip_tracer.suspect import Suspect
+
+ROUNDING = 1e-3
+"""A file this near the owner's copy, as a share of its RMS, is that copy. A fingerprint is 0.2."""
 
 
 class Examiner:
@@ -24,12 +28,12 @@ class Examiner:
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
-        terms, members = evidence.terms, evidence.ledger.history.members
-        self._clients = list(members)
+        terms, history = evidence.terms, evidence.ledger.history
+        self._clients, self._branches = list(history.members), history.next_branch
         self._positions = evidence.marked_positions
-        cycles = terms.federation.schedule.final_cycle
+        marks = terms.federation.schedule.final_cycle * self._branches
         self._bits = np.stack(
-            [mark_bits(evidence.secret.mark_key(name), terms.marks.bits, cycles) for name in members]
+            [mark_bits(evidence.secret.mark_key(name), terms.marks.bits, marks) for name in self._clients]
         )
         self._fingerprints = Fingerprints(evidence.secret.fingerprint_key, terms.layout)
 
@@ -42,15 +46,47 @@ class Examiner:
         if found := unmerged(suspect, terms.adapters, evidence.initial, evidence.owners_copy, self._marked):
             weights.append(found)
             notes = [f"{len(found) // 2} of {len(terms.adapters)} adapters had been merged into their bases."]
+        lacking = list(self._lacking(suspect))
         if not weights:
-            return Measurement(suspect.name, suspect.sha256, notes=notes)
+            return Measurement(suspect.name, suspect.sha256, notes=notes, lacking=lacking)
         final = training = Scores()
         if terms.watermark.fingerprint:
             rows, for_training = self._residuals(weights, evidence.owners_copy)
             final, training = self._score_final(rows), self._score_training(rows[for_training])
-        mark_tests = len(weights) * self._bits.shape[0] * self._bits.shape[1]
         return Measurement(
-            suspect.name, suspect.sha256, self._read_marks(weights), mark_tests, final, training, notes
+            suspect.name,
+            suspect.sha256,
+            self._read_marks(weights),
+            len(weights) * self._bits.shape[0] * self._bits.shape[1],
+            final,
+            training,
+            notes,
+            terms.watermark.fingerprint and any(map(self._is_owners_copy, weights)),
+            lacking,
+        )
+
+    def _lacking(self, suspect: Suspect) -> Iterator[str]:
+        evidence, terms = self.evidence, self.evidence.terms
+        yield from suspect.unread
+        if evidence.owners_copy is None or not evidence.copy_is_current:
+            yield (
+                "The hand-over lacks the last checkpoint, without which a disguise cannot be undone. Ask the "
+                "server for a whole one."
+            )
+        carriers = [tensor.shape for tensor in terms.layout.carriers]
+        if is_repacked(suspect, carriers) or is_repacked(
+            suspect, [evidence.initial[adapter.base].shape for adapter in terms.adapters]
+        ):
+            yield (
+                "Its tensors have the sizes of the model's, in a packing or layout that cannot be read. Load "
+                "it with the tool that wrote it, and save its plain weights."
+            )
+
+    def _is_owners_copy(self, view: Weights) -> bool:
+        copy = self.evidence.owners_copy
+        return copy is not None and all(
+            each.name in view and rms(view[each.name] - copy[each.name]) <= ROUNDING * rms(copy[each.name])
+            for each in self.evidence.terms.layout.carriers
         )
 
     def _read_marks(self, weights: list[Weights]) -> dict[str, RegionReading]:
@@ -66,23 +102,28 @@ class Examiner:
 
     def _score_final(self, rows: Floats) -> Scores:
         """Every member is tested, whatever the ledger says: it may have been handed over before the end."""
-        z = np.abs(self._z(rows, [(name, None) for name in self._clients]))
+        patterns = [Pattern(name, None, branch) for name in self._clients for branch in range(self._branches)]
+        z = np.abs(self._z(rows, patterns)).reshape(len(self._clients), -1)
         return Scores(dict(zip(self._clients, z.max(1).tolist(), strict=True)), z.size)
 
     def _score_training(self, rows: Floats) -> Scores:
-        """Each delivery singly, and each client's pooled. What the owner's copy scores too, training has fed
-        back into everyone's model, so that much is taken off."""
+        """Each delivery singly, and each client's pooled.
+
+        Training pulls against the noise that it was sent, so what it feeds back into everyone's model scores
+        below zero, and a delivery itself above. What the owner's copy scores too is taken off.
+        """
         evidence = self.evidence
-        deliveries = possible_training_deliveries(evidence.ledger.history, evidence.terms.federation.schedule)
         both = np.concatenate([rows, self._owners_rows])
-        z = self._z(both, [(name, number) for name, numbers in deliveries.items() for number in numbers])
-        scores, done = {}, 0
-        for name, numbers in deliveries.items():
-            own = z[done : (done := done + len(numbers))]
-            own = np.abs(np.vstack([own, own.sum(0) / sqrt(len(numbers))]))
-            fed_back = own[:, len(rows) :].max(1, initial=0)
-            scores[name] = max(0.0, float((own[:, : len(rows)].max(1) - fed_back).max()))
-        return Scores(scores, (done + len(deliveries)) * len(rows))
+        scores: tuple[dict[str, float], ...] = ({}, {})
+        tests = 0
+        for pool in possible_training_deliveries(evidence.ledger.history, evidence.terms.federation.schedule):
+            z, name = self._z(both, pool), pool[0].client
+            z = np.vstack([z, z.sum(0) / sqrt(len(pool))])
+            tests += len(z) * len(rows)
+            for best, signed in zip(scores, (z, -z), strict=True):
+                net = signed[:, : len(rows)].max(1) - signed[:, len(rows) :].max(1, initial=0)
+                best[name] = max(best.get(name, 0.0), float(net.max()))
+        return Scores(scores[0], tests, scores[1])
 
     @cached_property
     def _owners_rows(self) -> Floats:
@@ -96,8 +137,10 @@ class Examiner:
     ) -> tuple[Floats, NDArray[np.bool_]]:
         """Rows of length 1 or 0 under the pattern, and which of them may be used for training deliveries."""
         rows, for_training = [], []
+        like = self.evidence.owners_copy or self.evidence.initial
         for view in weights:
-            for residual in residuals(view, self.evidence.initial, owners_copy, self._marked):
+            upright = {name: -each if np.vdot(each, like[name]) < 0 else each for name, each in view.items()}
+            for residual in residuals(upright, self.evidence.initial, owners_copy, self._marked):
                 row = self._fingerprints.gather(residual.values)
                 length = np.linalg.norm(row.astype(np.float64))
                 rows.append(row / np.float32(length) if 1e-30 < length < 1e30 else np.zeros_like(row))
@@ -112,12 +155,12 @@ class Examiner:
             masks[tensor.name].flat[indices] = True
         return masks
 
-    def _z(self, rows: Floats, patterns: Sequence[tuple[str, int | None]]) -> Floats:
+    def _z(self, rows: Floats, patterns: Sequence[Pattern]) -> Floats:
         """For each pattern and row. An independent pattern exceeds |z| with chance under 2 exp(-z**2 / 2)."""
         z = np.empty((len(patterns), len(rows)), np.float32)
         centred = np.empty(rows.shape[1], np.float32)
         for scores, pattern in zip(z, patterns, strict=True):
-            centred[:] = self._fingerprints.coarse(*pattern)
+            centred[:] = self._fingerprints.coarse(pattern)
             centred -= np.float32(127.5)
             np.matmul(rows, centred, out=scores)
         return z / np.float32(PATTERN_SD)

@@ -3,25 +3,32 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+METHOD = 2
+"""Goes up whenever a file would be measured otherwise, so that no stored measurement is used."""
+
 
 @dataclass(frozen=True)
 class RegionReading:
     read: int
     """How many of the region's weights have a sign. Pruned ones have none."""
     matches: Sequence[int]
-    """With the mark of each cycle, from cycle 1 on."""
+    """With each of the member's marks, from number 1 on."""
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Each client's largest absolute fingerprint score, and how many scores that was chosen from in all."""
+    """Each client's largest fingerprint score, and how many scores that was chosen from in all."""
 
     z: Mapping[str, float] = field(default_factory=dict)
     tests: int = 0
+    negative: Mapping[str, float] = field(default_factory=dict)
+    """For training deliveries, the size of each client's most negative score."""
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """Against one federation."""
+
     name: str
     sha256: str
     regions: Mapping[str, RegionReading] = field(default_factory=dict)
@@ -29,3 +36,10 @@ class Measurement:
     final: Scores = Scores()
     training: Scores = Scores()
     notes: Sequence[str] = ()
+    is_owners_copy: bool = False
+    lacking: Sequence[str] = ()
+    """Why finding nothing would prove nothing."""
+
+
+Measurements = tuple[Measurement, ...]
+"""Of one suspect, against each of an audit's federations."""

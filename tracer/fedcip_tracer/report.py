@@ -4,7 +4,8 @@ from typing import Literal
 
 from fedcip_common.schema import Schema
 
-Verdict = Literal["named", "conflict", "sole-suspect", "narrowed", "no-evidence"]
+Verdict = Literal["named", "conflict", "sole-suspect", "narrowed", "no-evidence", "not-examined"]
+Delivered = Literal["final", "training"]
 
 
 class FoundMark(Schema):
@@ -16,6 +17,15 @@ class FoundMark(Schema):
     read: int
     chance: float
     """That a model without this mark would match it so well, before correction for the number of tests."""
+
+
+class Source(Schema):
+    """A delivery whose fingerprint was found."""
+
+    member: str
+    kind: Delivered
+    score: float
+    federation: str
 
 
 class Leak(Schema):
@@ -32,10 +42,22 @@ class Leak(Schema):
     holders: tuple[str, ...]
     """Those who held all of `marks`."""
     recipient: str | None
-    """The client whose training delivery this is, by its fingerprint."""
+    """The client whose training delivery this is, if it carries no other fingerprint."""
     final_scores: dict[str, float]
     training_scores: dict[str, float]
     notes: tuple[str, ...]
+    sources: tuple[Source, ...] = ()
+    mixed: bool = False
+    """It was made from what more than one member held."""
+    is_owners_copy: bool = False
+    federations: tuple[str, ...] = ()
+    """Those of which it shows evidence. The marks and the cycle are of the first."""
+    lacking: tuple[str, ...] = ()
+    """Why it could not be examined."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.verdict not in ("no-evidence", "not-examined")
 
 
 class Thresholds(Schema):
@@ -55,6 +77,10 @@ class LedgerSummary(Schema):
     revoked: tuple[str, ...]
     cohorts: dict[int, tuple[str, ...]]
     final_cycle: int
+    name: str = ""
+    """In an audit of several federations."""
+    gap_since: int | None = None
+    """From this checkpoint on, a restore of the server's kit has cost records."""
 
 
 class Report(Schema):
@@ -69,3 +95,15 @@ class Report(Schema):
     thresholds: Thresholds
     leaks: tuple[Leak, ...]
     ledger: LedgerSummary
+    """Of the federation on which the verdict rests, or else of the first."""
+    other_ledgers: tuple[LedgerSummary, ...] = ()
+    rests_on: tuple[str, ...] = ()
+    """The SHA-256 of the files behind the verdict. Any other that shows evidence points elsewhere."""
+
+    @property
+    def ledgers(self) -> tuple[LedgerSummary, ...]:
+        return self.ledger, *self.other_ledgers
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for ledger in self.ledgers for name in ledger.members))

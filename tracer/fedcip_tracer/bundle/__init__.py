@@ -4,8 +4,11 @@ The statement holds the digests of the other members, so its signature covers th
 """
 
 import io
+import json
+import re
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -13,42 +16,63 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+from pydantic import Field
+
 from fedcip_common import keys, signed
 from fedcip_common.errors import InputError
 from fedcip_common.kits import TERMS_FILE, OwnerKit, parse_terms
 from fedcip_common.layout import Layout, Weights
 from fedcip_common.ledger import HEAD_FILE, LEDGER_FILE, Ledger, read_ledger
+from fedcip_common.records import Enrolled
+from fedcip_common.relatives import Missing
 from fedcip_common.schema import Schema
 from fedcip_common.terms import Terms
 from fedcip_tracer.case import JudgedCase
+from fedcip_tracer.evidence import Scope
 from fedcip_tracer.page import render_report
 
 STATEMENT_FILE = "statement.json"
 REPORT_FILE = "report.html"
 MEMBERS = (STATEMENT_FILE, REPORT_FILE, TERMS_FILE, LEDGER_FILE, HEAD_FILE)
+_OF_ANOTHER = re.compile(r"\d+/(terms\.json|ledger\.jsonl|ledger\.head)")
 PURPOSE = "evidence-bundle"
 MAX_UNPACKED_BYTES = 2**30
 
 
+class Cited(Schema):
+    """How one federation stood when the case was judged."""
+
+    name: str = ""
+    owners_copy: bytes | None
+    """The digest of the owner's copy, if the scores were measured with one."""
+    copy_is_current: bool = True
+    enrolled: tuple[Enrolled, ...] = ()
+
+
 class Statement(Schema):
-    format: Literal["fedcip-bundle/1"] = "fedcip-bundle/1"
+    format: Literal["fedcip-bundle/1", "fedcip-bundle/2"] = "fedcip-bundle/2"
     release: str
     """Of the FedCIP that measured the scores."""
     issued: datetime
     case: JudgedCase
-    owners_copy: bytes | None
-    """The digest of the owner's copy, if the scores were measured with one."""
+    federations: tuple[Cited, ...] = Field(min_length=1)
+    """The first one's owner signs. The files of the others are in the folders 2, 3 and so on."""
+    missing: tuple[Missing, ...] = ()
     members: dict[str, bytes]
     """The digests of the archive's other members."""
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """Signed by the keys that its own terms name. Only the opened commitment shows whose those are."""
+    """Signed by the keys that its own terms name. Only an opened commitment shows whose those are."""
 
     statement: Statement
-    terms: Terms
-    ledger: Ledger
+    federations: list[tuple[Terms, Ledger]]
+
+
+def prefix(index: int) -> str:
+    """Of a federation's names, in a bundle and in a disclosure."""
+    return f"{index + 1}/" if index else ""
 
 
 def weights_digest(layout: Layout, weights: Weights) -> bytes:
@@ -57,20 +81,30 @@ def weights_digest(layout: Layout, weights: Weights) -> bytes:
     )
 
 
-def make_bundle(kit: OwnerKit, handover: Path, owners_copy: Weights | None, case: JudgedCase) -> bytes:
-    """`case` must have been judged under this hand-over's ledger, and with this copy."""
-    members = {
-        REPORT_FILE: render_report(case.report, case).encode(),
-        TERMS_FILE: (kit.folder / TERMS_FILE).read_bytes(),
-        **{path.name: path.read_bytes() for path in handover.iterdir() if path.name in MEMBERS},
-    }
+def make_bundle(sources: Sequence[tuple[OwnerKit, Path]], scope: Scope, case: JudgedCase) -> bytes:
+    """`case` must have been judged under this scope. `sources` are its federations' kits and hand-overs."""
+    members = {REPORT_FILE: render_report(case.report, case).encode()}
+    for index, (kit, handover) in enumerate(sources):
+        for path in (kit.folder / TERMS_FILE, handover / LEDGER_FILE, handover / HEAD_FILE):
+            if path.exists():
+                members[prefix(index) + path.name] = path.read_bytes()
     statement = Statement(
         release=version("fedcip"),
         issued=datetime.now(UTC).replace(microsecond=0),
         case=case,
-        owners_copy=weights_digest(kit.terms.layout, owners_copy) if owners_copy else None,
+        federations=tuple(
+            Cited(
+                name=each.name,
+                owners_copy=weights_digest(each.terms.layout, each.owners_copy) if each.owners_copy else None,
+                copy_is_current=each.copy_is_current,
+                enrolled=each.enrolled,
+            )
+            for each in scope.federations
+        ),
+        missing=scope.missing,
         members={name: keys.digest(content) for name, content in members.items()},
     )
+    kit = sources[0][0]
     output = io.BytesIO()
     with zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(STATEMENT_FILE, signed.seal(kit.secrets.signing_key, PURPOSE, statement) + b"\n")
@@ -88,23 +122,43 @@ def read_bundle(path: Path) -> Bundle:
     except ValueError as error:
         raise InputError(f"The statement in {path} was edited, or is not the owner's: {error}.") from None
     try:
-        statement = Statement.model_validate_json(body)
-    except ValueError:
+        statement = Statement.model_validate_json(_migrated(body))
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"The bundle {path} is from a later release. Upgrade FedCIP.") from None
     digests = {name: keys.digest(content) for name, content in members.items()}
     if edited := sorted({name for name, _ in digests.items() ^ statement.members.items()}):
         raise InputError(f"The bundle {path} was edited: {edited[0]!r} is not what its statement signs.")
+    federations = [_federation(path, members, prefix(index)) for index in range(len(statement.federations))]
+    return Bundle(statement, federations)
+
+
+def _migrated(body: bytes) -> bytes:
+    """The first version had one federation."""
+    fields = json.loads(body)
+    if fields.get("format") == "fedcip-bundle/1":
+        fields["federations"] = [{"owners_copy": fields.pop("owners_copy", None)}]
+        for leak in fields["case"]["report"]["leaks"]:
+            leak["federations"] = [""] * (leak["verdict"] != "no-evidence")
+    return json.dumps(fields).encode()
+
+
+def _federation(path: Path, members: dict[str, bytes], folder: str) -> tuple[Terms, Ledger]:
+    if not (content := members.get(folder + TERMS_FILE)):
+        raise InputError(f"The bundle {path} lacks {folder + TERMS_FILE}.")
+    terms = parse_terms(content)
     with TemporaryDirectory(prefix="fedcip-bundle-") as name:
-        for member in members.keys() & {LEDGER_FILE, HEAD_FILE}:
-            Path(name, member).write_bytes(members[member])
-        return Bundle(statement, terms, read_ledger(Path(name), terms.server_key, digests[TERMS_FILE]))
+        for member in (LEDGER_FILE, HEAD_FILE):
+            if folder + member in members:
+                Path(name, member).write_bytes(members[folder + member])
+        return terms, read_ledger(Path(name), terms.server_key, keys.digest(content))
 
 
 def _unpack(path: Path) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(path) as archive:
             entries, names = archive.infolist(), archive.namelist()
-            if len(set(names)) < len(names) or set(names) | {HEAD_FILE} != set(MEMBERS):
+            first = {name for name in names if not _OF_ANOTHER.fullmatch(name)}
+            if len(set(names)) < len(names) or first | {HEAD_FILE} != set(MEMBERS):
                 raise InputError(f"{path} is no evidence bundle, which holds just {', '.join(MEMBERS)}.")
             if sum(entry.file_size for entry in entries) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES:,} bytes.")

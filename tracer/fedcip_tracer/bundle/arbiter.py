@@ -5,7 +5,7 @@ terms name the keys that signed the statement and the ledger, and the digest of 
 but the owner's word vouches for the owner's copy, so the audit is also repeated without it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from math import isclose
@@ -14,17 +14,17 @@ from pathlib import Path
 from fedcip_common.errors import InputError
 from fedcip_common.schema import Schema
 from fedcip_tracer import wording
-from fedcip_tracer.bundle import read_bundle
+from fedcip_tracer.audit import Auditor
+from fedcip_tracer.bundle import Bundle, read_bundle
 from fedcip_tracer.bundle.disclosure import read_disclosure
 from fedcip_tracer.case import Case
-from fedcip_tracer.evidence import Evidence
-from fedcip_tracer.examiner import Examiner
-from fedcip_tracer.report import Report
+from fedcip_tracer.report import Leak, Report
 from fedcip_tracer.suspect import Suspect, load_suspect
-from fedcip_tracer.verdicts import judge
 
 TOLERANCE = 0.02
 """Of a score, as a share and absolutely. Another processor rounds differently."""
+FIRST_VERSION = {"verdict", "accused", "candidates", "bound", "sha256", "cycle", "marks", "final_scores"}
+"""What is compared of a bundle of that version: its findings, and not its words or its training scores."""
 
 
 class Ruling(Schema):
@@ -40,17 +40,21 @@ class Ruling(Schema):
     """The digests of the files that the auditor left out."""
 
 
-def verify(path: Path, suspects: Iterable[Path], disclosure: Path, commitment: str) -> Ruling:
-    """Raises InputError if a signature, a digest or the commitment does not hold."""
+def verify(path: Path, suspects: Iterable[Path], disclosure: Path, commitments: Iterable[str]) -> Ruling:
+    """Raises InputError if a signature, a digest or a commitment does not hold."""
     bundle = read_bundle(path)
-    if (opening := bundle.ledger.opening.commitment.hex()) != commitment.strip().lower():
-        raise InputError(f"The bundle's ledger opens with another commitment than the one given: {opening}.")
-    evidence, case = read_disclosure(disclosure, bundle), bundle.statement.case
+    vouched = _vouched_for(bundle, commitments)
+    scope, case = read_disclosure(disclosure, bundle), bundle.statement.case
     files = _match(case, suspects)
-    report = blind = _audit(evidence, files, case.bound)
-    if evidence.owners_copy:
-        blind = _audit(replace(evidence, owners_copy=None), files, case.bound)
-    differences = list(_differences(case.report, report))
+    report = Auditor(scope).audit(files, case.bound)
+    for ledger in report.ledgers:
+        if ledger.commitment not in vouched and any(ledger.name in leak.federations for leak in report.leaks):
+            raise InputError(
+                f"A finding rests on {ledger.name!r}. Give its commitment too, as it was published."
+            )
+    blindfolded = tuple(replace(evidence, owners_copy=None) for evidence in scope.federations)
+    blind = Auditor(replace(scope, federations=blindfolded)).audit(files, case.bound)
+    differences = list(_differences(case.report, report, bundle.statement.format == "fedcip-bundle/1"))
     if differences and (release := bundle.statement.release) != version("fedcip"):
         differences.append(f"The bundle says that FedCIP {release!r} made it. Try that release.")
     return Ruling(
@@ -74,8 +78,22 @@ def _match(case: Case, paths: Iterable[Path]) -> list[Suspect]:
     return [replace(given[file.sha256], name=file.name) for file in case.counted]
 
 
-def _audit(evidence: Evidence, suspects: Sequence[Suspect], bound: float) -> Report:
-    return judge(evidence.terms, evidence.ledger, map(Examiner(evidence).examine, suspects), bound)
+def _vouched_for(bundle: Bundle, commitments: Iterable[str]) -> set[bytes]:
+    """A commitment binds its federation's terms, and those name its predecessor's."""
+    terms, vouched = (
+        {ledger.opening.commitment.hex(): each for each, ledger in bundle.federations},
+        set[bytes](),
+    )
+    for given in (text.strip().lower() for text in commitments):
+        if given not in terms:
+            raise InputError(
+                f"The bundle's ledger opens with another commitment than the one given: {', '.join(terms)}."
+            )
+        while given in terms:
+            vouched.add(bytes.fromhex(given))
+            after = terms[given].after
+            given = after.commitment.hex() if after else ""
+    return vouched
 
 
 def _lost(report: Report, blind: Report) -> tuple[str, ...]:
@@ -84,18 +102,21 @@ def _lost(report: Report, blind: Report) -> tuple[str, ...]:
     return tuple(name for name in report.accused if name not in blind.accused)
 
 
-def _differences(stated: Report, found: Report) -> Iterator[str]:
-    if fields := _differing(stated, found):
+def _differences(stated: Report, found: Report, is_first_version: bool) -> Iterator[str]:
+    compared = FIRST_VERSION if is_first_version else None
+    if fields := _differing(stated, found, compared):
         yield f"The statement differs from the audit in: {', '.join(fields)}."
     if len(stated.leaks) != len(found.leaks):
         yield "The statement reports on other files than the case holds."
     for number, pair in enumerate(zip(stated.leaks, found.leaks, strict=False), 1):
-        if fields := _differing(*pair):
+        if fields := _differing(*pair, compared):
             yield f"File {number} differs from the audit in: {', '.join(fields)}."
 
 
-def _differing(stated: Schema, found: Schema) -> list[str]:
-    first, second = (each.model_dump(exclude={"leaks"}) for each in (stated, found))
+def _differing(stated: Report | Leak, found: Report | Leak, compared: set[str] | None) -> list[str]:
+    first, second = (each.model_dump(include=compared, exclude={"leaks"}) for each in (stated, found))
+    if compared and stated.verdict in ("named", "conflict"):
+        del first["candidates"]  # It listed only the accused.
     return [
         field
         for field in first

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from math import log1p
 
 from fedcip_tracer.report import Report
-from fedcip_tracer.verdicts import conclude
 
 MOST_ROWS = 24
 """A picture gives a row to this many members, and sums up the rest."""
@@ -16,10 +15,8 @@ MOST_LABELS = 16
 
 @dataclass(frozen=True)
 class Step:
-    """Who is left after the first `file` files."""
-
-    file: int
-    left: frozenset[str]
+    label: str
+    left: int
 
 
 @dataclass(frozen=True)
@@ -27,8 +24,8 @@ class MemberRow:
     name: str
     drawn: Sequence[int]
     """The cycles in whose cohort the member was."""
-    left_after: Sequence[int]
-    """The files after which it was a candidate."""
+    files: Sequence[int]
+    """Those of which it is a candidate."""
     status: str
     standing: str
     """The class by which the row is coloured."""
@@ -37,7 +34,7 @@ class MemberRow:
 @dataclass(frozen=True)
 class Narrowing:
     steps: Sequence[Step]
-    """From before the first file. Of a long series, only the steps that change something."""
+    """All members, each file's own candidates, and the verdict's. Of many files, those that leave fewest."""
     cycles: int
     final_cycle: int | None
     """Set if the picture has a column for the final model."""
@@ -49,51 +46,56 @@ class Narrowing:
 
 
 def narrowing(report: Report) -> Narrowing:
-    ledger, everyone = report.ledger, frozenset(report.ledger.members)
-    steps = [Step(0, everyone)]
-    for count in range(1, len(report.leaks) + 1):
-        verdict, _, candidates = conclude(report.leaks[:count], everyone)
-        steps.append(Step(count, everyone if verdict == "no-evidence" else frozenset(candidates)))
+    """The cycles are those of the federation on which the verdict rests."""
+    ledger = report.ledger
+    own = {number: set(leak.candidates) for number, leak in enumerate(report.leaks, 1) if leak.is_ours}
+    shown = sorted(sorted(own, key=lambda number: len(own[number]))[:MOST_STEPS])
+    steps = [
+        Step("All members", len(report.members)),
+        *(Step(f"File {each}", len(own[each])) for each in shown),
+    ]
+    if len(own) > 1:
+        steps.append(Step("Together", len(report.candidates)))
 
     cohorts = {cycle: set(drawn) for cycle, drawn in ledger.cohorts.items()}
-    for leak in report.leaks:
+    marked = [leak for leak in report.leaks if leak.cycle and leak.federations[0] == ledger.name]
+    for leak in marked:
         if leak.cycle == ledger.final_cycle:
             cohorts.setdefault(leak.cycle, set()).update(leak.holders)
-    found = sorted({leak.cycle for leak in report.leaks if leak.cycle})
+    found = sorted({leak.cycle for leak in marked if leak.cycle})
     cycles = max([1, *cohorts, *found])
 
-    lasted = Counter(name for step in steps for name in step.left)
-    order = sorted(ledger.members, key=lambda name: (name not in steps[-1].left, -lasted[name]))
+    lasted, left = Counter(name for names in own.values() for name in names), set(report.candidates)
+    order = sorted(
+        report.members, key=lambda name: (name not in report.accused, name not in left, -lasted[name])
+    )
     rows = [
         MemberRow(
             name,
             [cycle for cycle, drawn in cohorts.items() if name in drawn],
-            [step.file for step in steps[1:] if name in step.left],
-            *_status(name, report, steps),
+            [number for number, names in own.items() if name in names],
+            *_status(name, report, own),
         )
         for name in order[:MOST_ROWS]
     ]
     hidden = order[MOST_ROWS:]
-    if len(steps) > MOST_STEPS:
-        steps = [
-            step
-            for step in steps
-            if step.file in (0, len(report.leaks)) or step.left != steps[step.file - 1].left
-        ]
     final_cycle = cycles if cycles == ledger.final_cycle else None
-    return Narrowing(
-        steps, cycles, final_cycle, found, rows, len(hidden), len(steps[-1].left.intersection(hidden))
-    )
+    return Narrowing(steps, cycles, final_cycle, found, rows, len(hidden), len(left.intersection(hidden)))
 
 
-def _status(name: str, report: Report, steps: Sequence[Step]) -> tuple[str, str]:
+def _status(name: str, report: Report, own: Mapping[int, set[str]]) -> tuple[str, str]:
     if name in report.accused:
         return "Named", "named"
-    if report.accused:
-        return "Not named", "out"
-    if name in steps[-1].left:
+    if name in report.candidates and report.verdict not in ("named", "conflict"):
         return "Candidate", "candidate"
-    return f"Out at file {next(step.file for step in steps if name not in step.left)}", "out"
+    for number, names in own.items():
+        is_apart = report.verdict == "conflict" or (report.accused and names.isdisjoint(report.accused))
+        if name in names and (is_apart or name in report.candidates):
+            return f"Candidate for file {number}", "candidate"
+    if report.accused or report.verdict == "conflict" or not report.candidates:
+        return "Not named" if report.accused else "Out", "out"
+    ruling = (number for number, names in own.items() if names and name not in names)
+    return f"Out at file {next(ruling)}", "out"
 
 
 def labels(last: int, most: int = MOST_LABELS) -> range:
@@ -157,7 +159,7 @@ def final_scores(report: Report) -> ScoreChart | None:
 
 def training_scores(report: Report) -> ScoreChart | None:
     scores = [leak.training_scores for leak in report.leaks]
-    recipients = {leak.recipient for leak in report.leaks if leak.recipient}
+    recipients = {each.member for leak in report.leaks for each in leak.sources if each.kind == "training"}
     return _chart(scores, report.thresholds.training_score, recipients)
 
 

@@ -10,15 +10,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedcip_common.errors import InputError
+from fedcip_common.fingerprints import rms
 from fedcip_common.layout import Floats, Integers, Layout, Weights
 from fedcip_common.symmetry import Symmetries
 from fedcip_tracer.realign.frame import Frame, frames
-from fedcip_tracer.realign.matching import Source, match_blind
+from fedcip_tracer.realign.matching import Source, match_blind, without
 from fedcip_tracer.realign.scales import Target
-from fedcip_tracer.suspect import Suspect
+from fedcip_tracer.suspect import Suspect, limits
 from fedcip_tracer.wording import listed
 
 __all__ = ["View", "Views", "views"]
+
+UNMOVED = 0.9
+"""A layer that correlates this well with itself as found was not disguised."""
 
 
 @dataclass(frozen=True)
@@ -38,41 +43,72 @@ class Views:
 def views(
     suspect: Suspect, layout: Layout, symmetries: Symmetries, reference: Weights | None, hidden: Integers
 ) -> Views:
-    """`reference` is the owner's copy, and `hidden` the positions of all marks."""
+    """Of every copy in the file. `reference` is the owner's copy, and `hidden` all marks' positions."""
     places = frames(layout, symmetries)
     carriers = [tensor.name for tensor in layout.carriers]
+    targets = _blanked(reference, layout, places, hidden) if reference else None
+    result, used = _views_of_one(suspect, places, targets, carriers)
+    if unknown := [name for name in carriers if name in symmetries.unknown and result.views]:
+        result.notes.append(
+            f"The symmetries of {listed(unknown)} are unknown, so a disguise there may not have been undone."
+        )
+    name, copies = suspect.name, 1
+    while used and match_blind(suspect := without(suspect, used), places).keys() >= set(carriers):
+        more, used = _views_of_one(suspect, places, targets, carriers)
+        if used:
+            result.views.extend(more.views)
+            if (copies := copies + 1) > limits.MAX_MODELS:
+                raise InputError(
+                    f"Cannot use the suspect {name}: it holds over {limits.MAX_MODELS} models. Split it."
+                )
+    if copies > 1:
+        result.notes.append(f"The file holds {copies} copies of the model, and each was examined.")
+    return result
+
+
+def _views_of_one(
+    suspect: Suspect, places: dict[str, Frame], targets: dict[str, Target] | None, carriers: list[str]
+) -> tuple[Views, set[str]]:
+    """The likeliest copy, and the keys of its tensors if it is one."""
     guesses = match_blind(suspect, places)
     found = {name: guesses[name].read() for name in carriers if name in guesses}
     result = [View("as found", False, found)] if found else []
-    notes = []
+    keys, notes = {name: source.key for name, source in guesses.items()}, []
 
-    if reference is None:
-        matched = found
+    if targets is None:
+        matched = sure = found
         notes.append(
             "There is no owner's copy, so shuffled, flipped or rescaled channels were not realigned."
         )
     else:
-        targets = _blanked(reference, layout, places, hidden)
-        matched, doubtful = _matched(suspect, places, targets, guesses, found, carriers)
+        matched, doubtful, realigned = _matched(suspect, places, targets, guesses, found, carriers)
+        keys |= realigned
         # A doubtful layer may hold the last trace of a fingerprint, or be a stranger that drowns the rest.
         sure = {name: values for name, values in matched.items() if name not in doubtful}
         for label, weights in (("realigned", sure), ("realigned, with doubtful layers", matched)):
             if weights and not any(_is_same(weights, view.weights) for view in result):
                 result.append(View(label, True, weights))
-        if changed := [name for name in sure if sure[name] is not found.get(name)]:
-            notes.append(f"Channels were realigned to the owner's copy in {listed(changed)}.")
+        if moved := [name for name in sure if _was_moved(sure[name], found.get(name))]:
+            notes.append(f"Channels were realigned to the owner's copy in {listed(moved)}.")
         if doubtful:
             notes.append(f"The file only faintly resembles the owner's copy in {listed(sorted(doubtful))}.")
 
     if not result:
-        return Views([], ["No layer of the file matches one that carries marks: it is another architecture."])
+        return Views(
+            [], ["No layer of the file matches one that carries marks: it is another architecture."]
+        ), set()
     if missing := [name for name in carriers if name not in matched]:
         notes.append(f"Of the layers that carry marks, nothing in the file resembles {listed(missing)}.")
-    if unknown := [name for name in carriers if name in symmetries.unknown]:
-        notes.append(
-            f"The symmetries of {listed(unknown)} are unknown, so a disguise there may not have been undone."
-        )
-    return Views(result, notes)
+    return Views(result, notes), {
+        key for name, key in keys.items() if sure and (name in sure or name not in carriers)
+    }
+
+
+def _was_moved(restored: Floats, found: Floats | None) -> bool:
+    """Fitting a model of another round to the owner's copy changes its scales a little, too."""
+    if found is None or found is restored:
+        return found is None
+    return bool(np.vdot(restored, found) < UNMOVED * restored.size * rms(restored) * rms(found))
 
 
 def _matched(
@@ -82,8 +118,9 @@ def _matched(
     guesses: dict[str, Source],
     found: Weights,
     carriers: list[str],
-) -> tuple[Weights, set[str]]:
-    """The carriers that resemble the owner's, realigned where that is worthwhile, and the doubtful ones."""
+) -> tuple[Weights, set[str], dict[str, str]]:
+    """The carriers that resemble the owner's, realigned where that is worthwhile. Then the doubtful ones,
+    and the suspect's keys for those that had to be searched for."""
     blocks = {name: places[name].fold(values) for name, values in found.items()}
     restored = {}
     for name, block in blocks.items():
@@ -91,19 +128,20 @@ def _matched(
         fitted = target.unmixed(block) if frame.mixable else target.rescaled(block)
         if target.is_in_order(fitted, frame.moving):
             restored[name] = fitted
-    doubtful: set[str] = set()
+    doubtful, keys = set[str](), dict[str, str]()
     if wanted := set(carriers) - restored.keys():
         from fedcip_tracer.realign.search import realign  # SciPy takes a while to load.
 
-        reordered, doubtful = realign(suspect, places, targets, guesses, wanted)
+        reordered, doubtful, keys = realign(suspect, places, targets, guesses, wanted)
         restored |= reordered
 
     def better(name: str) -> Floats:
         if name in found and not targets[name].prefers(restored[name], blocks[name]):
+            keys.pop(name, None)
             return found[name]
         return places[name].unfold(restored[name])
 
-    return {name: better(name) for name in carriers if name in restored}, doubtful
+    return {name: better(name) for name in carriers if name in restored}, doubtful, keys
 
 
 def _is_same(first: Weights, second: Weights) -> bool:

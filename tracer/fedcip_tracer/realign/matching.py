@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
 
 import numpy as np
 
@@ -74,6 +75,29 @@ def match_blind(suspect: Suspect, frames: Mapping[str, Frame]) -> dict[str, Sour
         names = [name for name, frame in frames.items() if frame.shape == shape and name not in guesses]
         guesses |= dict(zip(names, left, strict=False))
     return guesses
+
+
+def without(suspect: Suspect, keys: Container[str]) -> Suspect:
+    """What is left to search for another copy of the model. An optimiser's state is none."""
+    left = (key for key in suspect.tensors if key not in keys and not key.endswith(_OPTIMISER_STATE))
+    return replace(suspect, tensors={key: suspect.tensors[key] for key in left})
+
+
+def is_repacked(suspect: Suspect, shapes: Iterable[tuple[int, ...]]) -> bool:
+    """Whether each of these tensors that the file lacks has a counterpart in it of just the right size:
+    flattened, in four bits to a value, or stacked by direction as ONNX's recurrent layers are."""
+    held = {tuple(sorted(stored.shape)) for stored in suspect.tensors.values()}
+    lacked = {prod(shape) for shape in shapes if tuple(sorted(shape)) not in held}
+    sizes = set[int]()
+    for stored in suspect.tensors.values():
+        shape, size = stored.shape, prod(stored.shape)
+        if len(shape) == 3 and shape[0] <= 2:
+            sizes.add(size // max(shape[0], 1))
+        elif shape[1:] in ((), (1,)):
+            sizes |= {size, 2 * size}
+        elif 8 * size in lacked and stored.raw().dtype == np.int32:
+            sizes.add(8 * size)
+    return bool(lacked) and lacked <= sizes
 
 
 def _is_numbered(keys: list[str]) -> bool:

@@ -39,8 +39,8 @@ def realign(
     targets: Mapping[str, Target],
     guesses: Mapping[str, Source],
     wanted: set[str],
-) -> tuple[Weights, set[str]]:
-    """The restored blocks of the `wanted` tensors that beat chance, and the names of the doubtful ones."""
+) -> tuple[Weights, set[str], dict[str, str]]:
+    """The restored blocks of the `wanted` tensors that beat chance, the doubtful ones, and their keys."""
     search = _Search(list(sources(suspect)), guesses)
     # The way back serves the layers that had no settled neighbour on the way out.
     for name in [*targets, *reversed(list(targets))]:
@@ -54,7 +54,7 @@ def realign(
         ):
             pairing.polish([search.prior(pairing, side) for side in (0, 1)])
             restored[name] = pairing.restored(pairing.orders)
-    return restored, restored.keys() - search.settled
+    return restored, restored.keys() - search.settled, {name: search.best[name][0].key for name in restored}
 
 
 class _Search:

@@ -131,11 +131,18 @@ def attachment(content: bytes | str, kind: str, name: str) -> Response:
 
 @router.get("/ledger")
 def read_ledger(request: Request) -> HeldLedger:
-    return desk(request).ledger()
+    """Of the first federation."""
+    return desk(request).ledgers()[0]
+
+
+@router.get("/ledgers")
+def list_ledgers(request: Request) -> list[HeldLedger]:
+    """Of each federation that the tracer covers."""
+    return desk(request).ledgers()
 
 
 @router.post(
-    "/ledger", openapi_extra=_multipart(files="ledger.jsonl, ledger.head and the .ckks checkpoints.")
+    "/ledger", openapi_extra=_multipart(files="The hand-over as one zip file, or its ledger and checkpoints.")
 )
 async def bring_in_ledger(request: Request) -> HeldLedger:
     """Bring in a hand-over whose ledger extends the one held. Every case is then judged again."""

@@ -33,7 +33,7 @@ def create_app(desk: Desk, token: str, upload_limit: int) -> ASGIApp:
         generate_unique_id_function=lambda route: route.name,
     )
     # Cookies know nothing of ports, so two federations' tracers on one host need different names.
-    access = Access(token, f"fedcip-{desk.ledger().commitment.hex()[:8]}")
+    access = Access(token, f"fedcip-{desk.ledgers()[0].commitment.hex()[:8]}")
     app.state.desk, app.state.access, app.state.upload_limit = desk, access, upload_limit
     app.state.slow_threads = CapacityLimiter(SLOW_THREADS)
 

@@ -3,9 +3,10 @@
 import os
 import pwd
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -13,6 +14,8 @@ import httpx
 from pydantic import TypeAdapter
 
 from fedcip_common.errors import InputError
+from fedcip_common.handover import hand_over
+from fedcip_common.kits import TERMS_FILE
 from fedcip_tracer.case import JudgedCase
 from fedcip_tracer.report import Report
 from fedcip_tracer.service.messages import (
@@ -74,11 +77,19 @@ class Remote:
     def bundle(self, number: int) -> bytes:
         return self._send("GET", f"cases/{number}/bundle", ())
 
-    def ledger(self) -> HeldLedger:
-        return self._ask(HeldLedger, "GET", "ledger")
+    def ledgers(self) -> list[HeldLedger]:
+        return self._ask(list[HeldLedger], "GET", "ledgers")
 
-    def bring_in(self, files: Mapping[str, Path]) -> HeldLedger:
-        return self._ask(HeldLedger, "POST", "ledger", [("files", *file) for file in files.items()])
+    def bring_in(self, handover: Path) -> HeldLedger:
+        """A server's kit is packed first, so that its checkpoints travel for the owner's eyes only."""
+        from fedcip_tracer.service.handovers import handover_files
+
+        with TemporaryDirectory(prefix="fedcip-") as name:
+            if (handover / TERMS_FILE).exists():
+                hand_over(handover, handover := Path(name, "handover.zip"))
+            if not (files := {handover.name: handover} if handover.is_file() else handover_files(handover)):
+                raise InputError(f"There is no hand-over in {handover}.")
+            return self._ask(HeldLedger, "POST", "ledger", [("files", *file) for file in files.items()])
 
     def log(self, limit: int) -> list[LogEntry]:
         return self._ask(list[LogEntry], "GET", "log", params={"limit": limit})

@@ -13,7 +13,7 @@ from sqlalchemy import Column, Float, ForeignKey, Integer, LargeBinary, Table, T
 
 from fedcip_common.errors import InputError
 from fedcip_tracer.case import Case, CaseFile, Event
-from fedcip_tracer.measurement import Measurement
+from fedcip_tracer.measurement import Measurements
 from fedcip_tracer.service.errors import NotFoundError
 from fedcip_tracer.service.messages import LogEntry, NewCase
 
@@ -48,7 +48,7 @@ _measurements = Table(
     Column("basis", Text, nullable=False),
     Column("content", LargeBinary, nullable=False),
 )
-_MEASUREMENT = TypeAdapter(Measurement)
+_MEASUREMENTS = TypeAdapter(Measurements)
 
 
 @dataclass(frozen=True)
@@ -123,15 +123,15 @@ class Database:
             for row in cases
         ]
 
-    def measurement(self, sha256: str, basis: str) -> Measurement | None:
+    def measurements(self, sha256: str, basis: str) -> Measurements | None:
         with self._engine.connect() as connection:
             content = connection.scalar(
                 sql.select(_measurements.c.content).filter_by(sha256=sha256, basis=basis)
             )
-        return _MEASUREMENT.validate_json(content) if content else None
+        return _MEASUREMENTS.validate_json(content) if content else None
 
-    def save_measurement(self, measurement: Measurement, basis: str) -> None:
-        row = {"sha256": measurement.sha256, "basis": basis, "content": _MEASUREMENT.dump_json(measurement)}
+    def save_measurements(self, measured: Measurements, basis: str) -> None:
+        row = {"sha256": measured[0].sha256, "basis": basis, "content": _MEASUREMENTS.dump_json(measured)}
         with self._engine.begin() as connection:
             connection.execute(_measurements.insert().prefix_with("OR REPLACE"), row)
 

@@ -9,17 +9,20 @@ from threading import Lock
 
 from fedcip_common.errors import InputError
 from fedcip_common.files import flush_folder, locked
-from fedcip_common.kits import OwnerKit
+from fedcip_common.handover import unpacked
+from fedcip_common.kits import open_owner_kit
+from fedcip_tracer.audit import require_examined
 from fedcip_tracer.bundle import make_bundle
 from fedcip_tracer.case import Case, JudgedCase
-from fedcip_tracer.evidence import find_handover, open_owner_kit
 from fedcip_tracer.report import Report
 from fedcip_tracer.service.bench import Bench
 from fedcip_tracer.service.database import Database, FileRecord
 from fedcip_tracer.service.errors import NotFoundError
-from fedcip_tracer.service.handovers import Handovers
+from fedcip_tracer.service.federations import Federations
+from fedcip_tracer.service.handovers import cite, handover_files
 from fedcip_tracer.service.messages import CaseSummary, HeldLedger, NewCase
 from fedcip_tracer.service.shelf import Shelf, Upload
+from fedcip_tracer.suspect.files import sniff
 from fedcip_tracer.verdicts import check_bound, judge
 
 DATABASE_FILE = "cases.sqlite"
@@ -27,27 +30,27 @@ INCOMING = "incoming"
 
 
 class Desk:
-    def __init__(
-        self, kit: OwnerKit, store: Path, handovers: Handovers, database: Database, workers: Executor
-    ) -> None:
-        self._kit, self._handovers, self._workers = kit, handovers, workers
+    def __init__(self, store: Path, federations: Federations, database: Database, workers: Executor) -> None:
+        self._federations, self._workers = federations, workers
         self.database, self.incoming = database, store / INCOMING
         self._shelf, self._lock = Shelf(store / "suspects"), Lock()
-        self._bench = Bench(handovers.newest(), database, self._shelf, workers)
+        self._bench = Bench(federations.newest(), database, self._shelf, workers)
 
-    def bench(self, cite: bool = False) -> Bench:
-        """Under the newest hand-over."""
+    def bench(self, citing: bool = False) -> Bench:
+        """Under the newest hand-overs."""
         with self._lock:
-            held = self._handovers.cite() if cite else self._handovers.newest()
-            if held is not self._bench.held:
-                self._bench = Bench(held, self.database, self._shelf, self._workers)
+            holdings = self._federations.newest()
+            if holdings.basis != self._bench.holdings.basis:
+                self._bench = Bench(holdings, self.database, self._shelf, self._workers)
+            for held in holdings.held if citing else ():
+                cite(held)
             return self._bench
 
     def audit(self, uploads: Sequence[Upload], bound: float) -> Report:
         """Keeps nothing."""
         bench = self.bench()
-        measurements = (bench.examine(upload.load()) for upload in uploads)
-        return judge(self._kit.terms, bench.held.evidence.ledger, measurements, bound)
+        examined = (bench.examine(upload.load()) for upload in uploads)
+        return require_examined(judge(bench.holdings.scope, examined, bound))
 
     def open_case(self, new: NewCase, auditor: str) -> int:
         check_bound(new.bound)
@@ -63,12 +66,12 @@ class Desk:
     def add(self, number: int, uploads: Sequence[Upload], note: str, auditor: str) -> list[FileRecord]:
         """All the files or none. Each is on disk before the record names it."""
         bench = self.bench()
-        measurements = [bench.examine(upload.load()) for upload in uploads]
+        examined = [bench.examine(upload.load()) for upload in uploads]
         files = []
-        for upload, measurement in zip(uploads, measurements, strict=True):
-            files.append(FileRecord(measurement.sha256, upload.name, upload.size))
-            self._shelf.keep(upload, measurement.sha256)
-            bench.remember(measurement)
+        for upload, measurements in zip(uploads, examined, strict=True):
+            files.append(FileRecord(measurements[0].sha256, upload.name, upload.size))
+            self._shelf.keep(upload, measurements[0].sha256)
+            bench.remember(measurements)
         self.database.record(number, "added", files, note, auditor)
         return files
 
@@ -85,28 +88,38 @@ class Desk:
         case = self.database.case(number)
         if not case.counted:
             raise InputError(f"Case {number} has no file that counts, so there is no evidence to sign.")
-        bench = self.bench(cite=True)
-        return make_bundle(self._kit, bench.held.folder, bench.held.evidence.owners_copy, bench.judged(case))
+        bench = self.bench(citing=True)
+        sources = [(held.kit, held.folder) for held in bench.holdings.held]
+        return make_bundle(sources, bench.holdings.scope, bench.judged(case))
 
-    def ledger(self) -> HeldLedger:
-        evidence = self.bench().held.evidence
-        ledger = evidence.ledger
-        return HeldLedger(
-            commitment=ledger.opening.commitment,
-            head=ledger.head.digest,
-            entries=ledger.head.entries,
-            closed=ledger.history.closing is not None,
-            members=len(ledger.history.members),
-            has_owners_copy=evidence.owners_copy is not None,
-            problem=self._handovers.problem,
-        )
+    def ledgers(self) -> list[HeldLedger]:
+        holdings = self.bench().holdings
+        with self._lock:
+            problems = [self._federations.problem(held.kit) for held in holdings.held]
+        return [
+            HeldLedger(
+                name=evidence.name,
+                commitment=evidence.ledger.opening.commitment,
+                head=evidence.ledger.head.digest,
+                entries=evidence.ledger.head.entries,
+                closed=evidence.ledger.history.closing is not None,
+                members=len(evidence.ledger.history.members),
+                has_owners_copy=evidence.owners_copy is not None and evidence.copy_is_current,
+                problem=problem,
+            )
+            for evidence, problem in zip(holdings.scope.federations, problems, strict=True)
+        ]
 
     def bring_in(self, uploads: Sequence[Upload]) -> HeldLedger:
-        files = {PurePosixPath(upload.name).name: upload.path for upload in uploads}
-        with self._lock:
-            self._handovers.bring_in(files, Path.rename)
+        """A hand-over's files, or the one file in which it travelled."""
+        with ExitStack() as stack:
+            files = {PurePosixPath(upload.name).name: upload.path for upload in uploads}
+            if len(uploads) == 1 and sniff(uploads[0].path) == "zip":
+                files = handover_files(stack.enter_context(unpacked(uploads[0].path, uploads[0].name)))
+            with self._lock:
+                commitment = self._federations.bring_in(files).secrets.commitment
         self.cases()  # Starts judging them again.
-        return self.ledger()
+        return next(held for held in self.ledgers() if held.commitment == commitment)
 
 
 def _summary(bench: Bench, case: Case) -> CaseSummary:
@@ -125,9 +138,12 @@ def _summary(bench: Bench, case: Case) -> CaseSummary:
 
 
 @contextmanager
-def open_desk(federation: Path, handover: Path | None, store: Path, workers: int) -> Iterator[Desk]:
+def open_desk(
+    folders: Sequence[Path], handovers: Sequence[Path], store: Path, workers: int
+) -> Iterator[Desk]:
     """Writes nowhere but in `store`."""
-    kit = open_owner_kit(federation)
+    for folder in folders:
+        open_owner_kit(folder)
     try:
         store.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -145,12 +161,11 @@ def open_desk(federation: Path, handover: Path | None, store: Path, workers: int
         database = stack.enter_context(closing(Database(store / DATABASE_FILE)))
         rmtree(store / INCOMING, ignore_errors=True)  # Uploads that a crash cut short.
         (store / INCOMING).mkdir(0o700)
-        handovers = Handovers(
-            kit, store / "handovers", store / INCOMING, lambda: handover or find_handover(federation)
-        )
+        given = [stack.enter_context(unpacked(handover)) for handover in handovers]
+        federations = Federations(folders, given, store, store / INCOMING)
         pool = ThreadPoolExecutor(workers, "examiner")
         stack.callback(pool.shutdown, cancel_futures=True)
-        desk = Desk(kit, store, handovers, database, pool)
+        desk = Desk(store, federations, database, pool)
         flush_folder(store)
         flush_folder(store.absolute().parent)
         yield desk

@@ -1,26 +1,30 @@
-"""The service's own copies of the server's hand-over. A ledger is only ever replaced by one that extends it.
+"""The service's own copies of one federation's hand-over.
 
-Each copy is a folder named for its numbers of records and checkpoints. An old one stays if a bundle cites it,
-since an arbiter needs the owner's copy with which that bundle was made.
+A ledger is only replaced by one that extends it or records its loss, and a checkpoint only by newer ones.
+Each copy is a folder. An old one stays if it holds a lost history, or if a bundle cites it, since an arbiter
+needs the owner's copy with which that bundle was made.
 """
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from shutil import copyfile, rmtree
 from tempfile import TemporaryDirectory
 
+from fedcip_common.bookmarks import has_line, supersedes
 from fedcip_common.checkpoints import KEPT, checkpoint_path
 from fedcip_common.errors import InputError
 from fedcip_common.files import flush_folder, write_durably
 from fedcip_common.kits import OwnerKit
 from fedcip_common.ledger import HEAD_FILE, LEDGER_FILE, Ledger
+from fedcip_common.records import Checkpoint
 from fedcip_tracer.evidence import Evidence, open_evidence
 from fedcip_tracer.service.errors import ConflictError
 from fedcip_tracer.suspect.limits import MIB, require
 
 CITED_FILE = "cited"
+CURRENT_FILE = "current"
+"""It names the copy in use. Without it, that is the one with the most records."""
 MAX_LEDGER_BYTES = 256 * MIB
 MAX_CHECKPOINT_BYTES_PER_BLOCK = 2**20
 
@@ -30,12 +34,13 @@ Place = Callable[[Path, Path], object]
 
 @dataclass(frozen=True)
 class Held:
+    kit: OwnerKit
     folder: Path
     evidence: Evidence
 
 
 class OlderLedgerError(ConflictError):
-    """The ledger held extends the one offered."""
+    """The ledger held accounts for the one offered."""
 
 
 def handover_files(folder: Path) -> dict[str, Path]:
@@ -47,26 +52,28 @@ def handover_files(folder: Path) -> dict[str, Path]:
 class Handovers:
     """Not safe to share between threads."""
 
-    def __init__(self, kit: OwnerKit, folder: Path, incoming: Path, locate: Callable[[], Path]) -> None:
-        """`locate` finds the folder into which the server hands over."""
-        self._kit, self._folder, self._incoming, self._locate = kit, folder, incoming, locate
+    def __init__(
+        self, kit: OwnerKit, folder: Path, incoming: Path, locate: Callable[[], Sequence[Path]]
+    ) -> None:
+        """`locate` finds the folders into which the server hands over."""
+        self.kit, self._folder, self._incoming, self._locate = kit, folder, incoming, locate
         self._seen: object = None
         self._held: Held | None = None
         self.problem: str | None = None
         folder.mkdir(0o700, exist_ok=True)
-        if copies := sorted(folder.glob("[0-9]*")):
-            self._held = Held(copies[-1], open_evidence(kit.folder, copies[-1]))
+        current = folder / CURRENT_FILE
+        if copies := [folder / current.read_text()] if current.exists() else sorted(folder.glob("[0-9]*")):
+            self._held = Held(kit, copies[-1], open_evidence(kit.folder, copies[-1]))
 
     def newest(self) -> Held:
-        """Brings in the hand-over folder if it has changed. What is wrong with it becomes `problem`."""
+        """Brings in the hand-over folders if they have changed. What is wrong with one becomes `problem`."""
         try:
-            files = handover_files(self._locate())
-            seen = [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(os.stat, files.values())]
-            if seen != self._seen:
+            offers = [handover_files(place) for place in self._locate()]
+            stats = (path.stat() for files in offers for path in files.values())
+            if (seen := [(each.st_ino, each.st_size, each.st_ctime_ns) for each in stats]) != self._seen:
                 self._seen, self.problem = seen, None
-                self.bring_in(files, copyfile)
-        except OlderLedgerError:
-            pass
+                for files in offers:
+                    self._offer(files)
         except InputError as error:
             self.problem = str(error)
         except OSError as error:
@@ -75,10 +82,13 @@ class Handovers:
             raise InputError(self.problem)
         return self._held
 
-    def cite(self) -> Held:
-        held = self.newest()
-        write_durably(held.folder / CITED_FILE, b"")
-        return held
+    def _offer(self, files: Mapping[str, Path]) -> None:
+        try:
+            self.bring_in(files, copyfile)
+        except OlderLedgerError:
+            pass
+        except InputError as error:
+            self.problem = str(error)
 
     def bring_in(self, files: Mapping[str, Path], place: Place) -> None:
         if LEDGER_FILE not in files:
@@ -87,18 +97,22 @@ class Handovers:
             staging = Path(aside, "handover")
             checkpoint_path(staging, 0).parent.mkdir(parents=True)
             try:
-                name = self._stage(files, place, staging)
-                if self._held and name == self._held.folder.name:
+                home = self._folder / self._stage(files, place, staging)
+                if self._held and home == self._held.folder:
                     return
-                evidence = open_evidence(self._kit.folder, staging)
+                evidence = open_evidence(self.kit.folder, staging)
             except InputError as error:
                 raise type(error)(str(error).replace(f"{staging}/", "")) from None
             for path in (*staging.rglob("*"), staging):
                 flush_folder(path)
-            self._held = Held(staging.rename(self._folder / name), evidence)
-        flush_folder(self._folder)
+            if not home.exists():
+                staging.rename(home)
+        if self._held and not has_line(evidence.ledger, self._held.evidence.ledger.head):
+            cite(self._held)
+        write_durably(self._folder / CURRENT_FILE, home.name.encode())
+        self._held = Held(self.kit, home, evidence)
         for old in self._folder.glob("[0-9]*"):
-            if old.name != name and not (old / CITED_FILE).exists():
+            if old != home and not (old / CITED_FILE).exists():
                 rmtree(old)
 
     def _stage(self, files: Mapping[str, Path], place: Place, staging: Path) -> str:
@@ -111,25 +125,39 @@ class Handovers:
 
         take(staging / HEAD_FILE, MIB)  # First, since a running server may be appending.
         take(staging / LEDGER_FILE, MAX_LEDGER_BYTES)
-        ledger = self._kit.read_ledger(staging)
-        self._require_extension(ledger)
-        last = (ledger.history.final or ledger.history.head).number
-        for number in range(max(0, last - KEPT + 1), last + 1):
-            target = checkpoint_path(staging, number)
-            if self._held and (held := checkpoint_path(self._held.folder, number)).exists():
+        ledger = self.kit.read_ledger(staging)
+        self._require_newer(ledger)
+        last, taken = (ledger.history.final or ledger.history.head).number, list[int]()
+        for checkpoint in ledger.history.checkpoints[last::-1]:
+            target = checkpoint_path(staging, checkpoint.number)
+            if held := self._held_file(checkpoint):
                 copyfile(held, target)
-            else:
-                take(target, MIB + MAX_CHECKPOINT_BYTES_PER_BLOCK * self._kit.terms.layout.blocks)
-        return f"{ledger.head.entries:07}-{len(list(staging.rglob('*.ckks')))}"
+            elif checkpoint.number > last - KEPT:
+                take(target, MIB + MAX_CHECKPOINT_BYTES_PER_BLOCK * self.kit.terms.layout.blocks)
+            taken += [checkpoint.number] * target.exists()
+            if len(taken) == KEPT:
+                break
+        return "-".join([f"{ledger.head.entries:07}", ledger.head.digest.hex()[:8], *map(str, taken)])
 
-    def _require_extension(self, ledger: Ledger) -> None:
+    def _held_file(self, checkpoint: Checkpoint) -> Path | None:
+        if self._held is None or not (path := checkpoint_path(self._held.folder, checkpoint.number)).exists():
+            return None
+        return path if checkpoint in self._held.evidence.ledger.history.checkpoints else None
+
+    def _require_newer(self, ledger: Ledger) -> None:
         held = self._held.evidence.ledger if self._held else ledger
-        if number := held.fork(ledger):
-            raise ConflictError(
-                f"The ledger does not extend the one held: they differ from record {number:,} on. The "
-                "server has signed two histories, so keep both files."
-            )
-        if (offered := ledger.head.entries) < held.head.entries:
+        if supersedes(ledger, held, self.kit.terms):
+            return
+        if supersedes(held, ledger, self.kit.terms):
             raise OlderLedgerError(
-                f"The ledger is older than the one held: it has {offered:,} of {held.head.entries:,} records."
+                f"The ledger is older than the one held, which has {held.head.entries:,} records."
             )
+        raise ConflictError(
+            f"The ledger does not extend the one held: they differ from record {held.fork(ledger):,} on. The "
+            "server has signed two histories, so keep both files, and have `fedcip proceed` record the gap."
+        )
+
+
+def cite(held: Held) -> None:
+    """Keep this copy for good."""
+    write_durably(held.folder / CITED_FILE, b"")

@@ -59,12 +59,13 @@ class CaseSummary(Schema):
 
 
 class HeldLedger(Schema):
+    name: str = Field(description="The federation's, if the tracer covers several.")
     commitment: bytes
     head: bytes
     entries: int
     closed: bool
     members: int
-    has_owners_copy: bool
+    has_owners_copy: bool = Field(description="Whether the ledger's last checkpoint is held.")
     problem: str | None = Field(description="Why what is now in the hand-over folder was not brought in.")
 
 

@@ -85,7 +85,7 @@ async def log_out(request: Request) -> Response:
 
 @router.get("/")
 def cases(request: Request) -> Response:
-    return render(request, "cases", cases=api.list_cases(request), ledger=api.read_ledger(request))
+    return render(request, "cases", cases=api.list_cases(request), ledgers=api.list_ledgers(request))
 
 
 @router.post("/cases")
@@ -101,7 +101,7 @@ def case(request: Request, number: int) -> Response:
         return render(request, "waiting", case=found, unmeasured=unmeasured)
     judged = bench.judged(found)
     api.log_verdict(request, judged.report)
-    return render(request, "case", case=judged, report=judged.report, ledger=desk.ledger())
+    return render(request, "case", case=judged, report=judged.report, ledgers=desk.ledgers())
 
 
 @router.post("/cases/{number}/files")
@@ -125,7 +125,7 @@ async def download_report(request: Request, number: int) -> Response:
 
 @router.get("/ledger")
 def ledger(request: Request) -> Response:
-    return render(request, "ledger", ledger=api.read_ledger(request))
+    return render(request, "ledger", ledgers=api.list_ledgers(request))
 
 
 @router.post("/ledger")

@@ -2,7 +2,7 @@
 
 import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -27,8 +27,8 @@ class Listening:
 
 
 def serve(
-    federation: Path,
-    handover: Path | None,
+    federations: Sequence[Path],
+    handovers: Sequence[Path],
     store: Path,
     listening: Listening,
     workers: int,
@@ -37,7 +37,7 @@ def serve(
 ) -> None:
     if listening.key and not listening.certificate:
         raise InputError("--tls-key needs --tls-cert.")
-    with _listen(listening) as listener, open_desk(federation, handover, store, workers) as desk:
+    with _listen(listening) as listener, open_desk(federations, handovers, store, workers) as desk:
         tempfile.tempdir = str(desk.incoming.absolute())  # Readers unpack there, and /tmp may be memory.
         token, source = find_token(store)
         config = uvicorn.Config(
@@ -66,7 +66,7 @@ def serve(
             say(f"Warning: a token of under {SHORT_TOKEN} characters may be guessed.")
         if not (listening.certificate or ip_address(address).is_loopback):
             say("Warning: without --tls-cert or a proxy for TLS, the token crosses the network in the clear.")
-        if problem := desk.ledger().problem:
+        for problem in filter(None, (held.problem for held in desk.ledgers())):
             say(f"Warning: the ledger in the store stays in use. {problem}")
         uvicorn.Server(config).run([listener])
 

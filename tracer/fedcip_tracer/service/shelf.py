@@ -57,15 +57,15 @@ class Shelf:
             flush_folder(path)
         with self._lock:
             try:
-                self.load(sha256)
+                self.load(sha256, upload.name)
             except InputError:
                 rmtree(home, ignore_errors=True)
                 upload.folder.rename(home)
             flush_folder(self._folder)
 
-    def load(self, sha256: str) -> Suspect:
+    def load(self, sha256: str, name: str) -> Suspect:
         try:
-            if (suspect := Upload(sha256, self._folder / sha256).load()).sha256 == sha256:
+            if (suspect := Upload(name, self._folder / sha256).load()).sha256 == sha256:
                 return suspect
             cause = "Its content has changed."
         except InputError as error:

@@ -5,14 +5,14 @@ and time, since no check of a pickle or a protobuf can bound what parsing it cos
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedcip_common.errors import InputError
 from fedcip_tracer.suspect import confined, limits, safetensors_file
 from fedcip_tracer.suspect.conventions import plain_weights
-from fedcip_tracer.suspect.files import find_parts, sniff
+from fedcip_tracer.suspect.files import find_parts, left_out, sniff
 from fedcip_tracer.suspect.stored import Stored
 
 __all__ = ["Stored", "Suspect", "load_suspect"]
@@ -24,6 +24,8 @@ class Suspect:
     sha256: str
     """Of the file. For a suspect in several files, of their digests in hex: sorted, and one to a line."""
     tensors: Mapping[str, Stored] = field(repr=False)
+    unread: Sequence[str] = ()
+    """What belongs with it and was not read, a sentence to each thing."""
 
 
 def load_suspect(path: Path, name: str | None = None) -> Suspect:
@@ -43,7 +45,7 @@ def load_suspect(path: Path, name: str | None = None) -> Suspect:
             limits.require("the number of its tensors", len(tensors), limits.MAX_TENSORS)
         if not tensors:
             raise InputError("it holds no tensors")
-        return Suspect(name, _digest(files), plain_weights(tensors))
+        return Suspect(name, _digest(files), plain_weights(tensors), list(left_out(path, name, files)))
     except OSError as error:
         if error.filename is None:  # Such as a full disk, which is no fault of the suspect's.
             raise

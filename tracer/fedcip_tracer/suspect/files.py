@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import zipfile
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -12,6 +15,7 @@ from fedcip_tracer.suspect import limits
 Kind = Literal["safetensors", "index", "zip", "pytorch", "onnx", "other"]
 
 FORMATS = "safetensors, PyTorch, npz or ONNX"
+_MODELS = ("safetensors", "zip", "pytorch", "onnx")
 _LEGACY_PYTORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 """The pickled magic number with which `torch.save` began its files before it wrote archives."""
 
@@ -45,6 +49,25 @@ def find_parts(path: Path) -> list[Path]:
             cause = f"is not a {FORMATS} file" if part.stat().st_size else "is empty"
             raise InputError(f"{'it' if part == path else f'its shard {part.name}'} {cause}")
     return parts
+
+
+def left_out(path: Path, name: str, parts: list[Path]) -> Iterator[str]:
+    """What was missed in reading these parts, once they have been read within the limits."""
+    names = " ".join([Path(name).name, *(part.name for part in parts)])
+    if (match := re.search(r"-\d+-of-(\d{1,9})\.", names)) and len(parts) < int(match[1]):
+        yield f"It is {len(parts)} of {int(match[1])} shards. Give them all."
+    entries = sorted(path.iterdir()) if path.is_dir() else []
+    unread = [
+        each.name for each in entries if each.is_file() and each not in parts and sniff(each) in _MODELS
+    ]
+    for part in parts:
+        if sniff(part) == "zip":
+            with zipfile.ZipFile(part) as archive:
+                members = archive.namelist()
+            if not any(member.endswith("/data.pkl") for member in members):
+                unread += [member for member in members if not member.endswith((".npy", "/"))]
+    if unread:
+        yield f"Not all of it was read: give {unread[0]!a:.100} as a suspect of its own, if it is a model."
 
 
 def require_size(files: list[Path]) -> int:

@@ -12,6 +12,8 @@ MAX_HEADER_BYTES = 8 * MIB
 MAX_ONNX_BYTES = 2 * GIB
 """Without its external data. Protobuf cannot write more."""
 MAX_FILES = 1_000
+MAX_MODELS = 16
+"""Copies of the model in one suspect."""
 MAX_TENSORS = 50_000
 MAX_AXES = 16
 MAX_NAME = 500

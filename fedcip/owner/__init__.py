@@ -1,0 +1,1 @@
+"""What the owner does after provisioning: orders, exports and backups."""

@@ -1,0 +1,81 @@
+"""The owner's decisions about a run: to end it early, to lift a halt, or to go on after a restore."""
+
+from pathlib import Path
+
+from fedcip.owner.view import View, at_hand, opened
+from fedcip_common.bookmarks import bookmark_of, unaccounted
+from fedcip_common.errors import InputError
+from fedcip_common.handover import LOST
+from fedcip_common.kits import SECRETS_FILE
+from fedcip_common.orders import read_orders
+from fedcip_common.records import Enrolled, Finishing, Proceeding, Resuming, Revoked
+from fedcip_tracer.evidence import owners_copy
+
+
+def finish(federation: Path, handover: Path | None = None) -> Path:
+    """Order the server to stop training and send the final copies. Returns the order's file."""
+    with opened(federation, handover) as view:
+        history = view.newest()[0].history
+        if history.closing or (history.final and not history.halted):
+            raise InputError("Training is over already.")
+        if history.restored:
+            raise InputError("The server's kit was restored from a copy. Give `fedcip proceed` first.")
+        checkpoint = history.checkpoints[history.halted.checkpoint].parent if history.halted else None
+        if not (checkpoint if history.halted else history.is_trained):
+            raise InputError("No round has given a sound model, so there is none to hand out.")
+        return view.give(Finishing(checkpoint=checkpoint, branch=history.branch))
+
+
+def proceed(federation: Path, handover: Path | None = None) -> Path:
+    """Let a run go on that has stopped for the owner. Returns the order's file."""
+    with opened(federation, handover) as view:
+        return view.give(_after_restore(view) or _after_halt(view))
+
+
+def _after_restore(view: View) -> Resuming | None:
+    """The order, if the server has noticed a restore, or if the owner holds records that it lacks."""
+    kit = view.kit
+    if not view.handovers:
+        return None
+    lost = [path for place in at_hand(kit) for path in (place / LOST).glob("*/")]
+    ledgers = {place: kit.read_ledger(place) for place in (*view.handovers, *at_hand(kit), *lost)}
+    # The server's present ledger is the one in its kit, or else one that has noticed the restore.
+    place = max(
+        view.handovers,
+        key=lambda each: ((each / SECRETS_FILE).exists(), bool(ledgers[each].history.restored)),
+    )
+    ledger, seen = ledgers[place], [bookmark_of(each, kit.terms) for each in ledgers.values()]
+    losses = [
+        loss for loss in (ledger.history.restored, *(unaccounted(ledger, each, "") for each in seen)) if loss
+    ]
+    if not losses:
+        return None
+    if ledger.history.closing:
+        raise InputError(f"The ledger in {place} is closed, so it can record no gap. Keep both hand-overs.")
+    given = read_orders(kit.folder, kit.terms.owner_key)
+    orders = dict.fromkeys([*(order for each in seen for order in each.orders), *given])
+    used = [each.branch for each in (*losses, *given) if not isinstance(each, Enrolled | Revoked)]
+    return Resuming(
+        since=min(loss.since for loss in losses),
+        branch=max(ledger.history.next_branch, max(used) + 1),
+        orders=(
+            *(order for order in orders if isinstance(order, Enrolled)),
+            *(order for order in orders if isinstance(order, Revoked)),
+        ),
+    )
+
+
+def _after_halt(view: View) -> Proceeding:
+    """The order, if the checkpoint that a client reported does decrypt."""
+    ledger, places = view.newest()
+    history = ledger.history
+    if not history.halted:
+        raise InputError("The run is not halted, and shows no sign of a restore. Is the hand-over current?")
+    copy = owners_copy(view.kit, history, *places)
+    if copy is None or copy[0].number != history.halted.checkpoint:
+        suspects = next((each.uploads for each in history.rounds if each.checkpoint == history.head), {})
+        raise InputError(
+            f"Checkpoint {history.halted.checkpoint} does not decrypt here either, so the run cannot go on. "
+            f"It sums the uploads of {', '.join(suspects)}. `fedcip finish` hands out the model from before."
+        )
+    return Proceeding(halt=history.halts, branch=history.branch)

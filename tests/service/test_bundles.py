@@ -167,6 +167,6 @@ def test_a_bundle_can_still_be_checked_after_a_newer_ledger_came_in(story, tmp_p
         commitment = ok(tracer.upload("/api/ledger", *handover_files(story.late).values()))["commitment"]
     with pytest.raises(InputError, match="another checkpoint") as caught:
         write_disclosure(tmp_path / "disclosure", read_bundle(bundle), [story.folder], [])
-    (cited,) = tracer.store.glob(next(word for word in str(caught.value).split() if "handovers/" in word))
+    (cited,) = tracer.store.glob(next(word for word in str(caught.value).split() if "handovers" in word))
     write_disclosure(tmp_path / "disclosure", read_bundle(bundle), [story.folder], [cited])
     assert verify(bundle, [leak], tmp_path / "disclosure", [commitment]).confirmed

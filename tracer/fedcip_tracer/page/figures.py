@@ -54,14 +54,16 @@ def narrowing(report: Report) -> Narrowing:
         Step("All members", len(report.members)),
         *(Step(f"File {each}", len(own[each])) for each in shown),
     ]
-    if len(own) > 1:
+    if report.accused and (len(own) > 1 or report.accused != report.candidates):
+        steps.append(Step("Named", len(report.accused)))
+    elif len(own) > 1:
         steps.append(Step("Together", len(report.candidates)))
 
     cohorts = {cycle: set(drawn) for cycle, drawn in ledger.cohorts.items()}
     marked = [leak for leak in report.leaks if leak.cycle and leak.federations[0] == ledger.name]
     for leak in marked:
         if leak.cycle == ledger.final_cycle:
-            cohorts.setdefault(leak.cycle, set()).update(leak.holders)
+            cohorts.setdefault(leak.cycle, set()).update(set(leak.holders) & set(ledger.members))
     found = sorted({leak.cycle for leak in marked if leak.cycle})
     cycles = max([1, *cohorts, *found])
 

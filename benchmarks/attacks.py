@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from benchmarks.federations import NETWORKS, federation, parser
-from fedcip.attacks.trial import stage_attacks
+from fedcip.attacks.run import stage_attacks
 
 
 def main():

@@ -15,10 +15,10 @@ import safetensors.numpy
 
 from benchmarks.federations import NETWORKS, federation, parser
 from fedcip.attacks.disguise import disguise
-from fedcip_common import records
-from fedcip_common.kits import ServerSecrets, open_kit
-from fedcip_common.ledger import LEDGER_FILE, LedgerWriter, open_ledger
-from tests.support.federations import final_copy, history, owner, trained
+from fedcip_common.kit.kits import ServerSecrets, open_kit
+from fedcip_common.ledger import records
+from fedcip_common.ledger.file import LEDGER_FILE, LedgerWriter, open_ledger
+from harness.federations import final_copy, history, owner, trained
 
 DELIVERIES = 1000
 

@@ -20,8 +20,8 @@ import tomli_w
 from PIL import Image
 
 import fedcip
-from tests.service.running import TOKEN, as_command
-from tests.support.federations import owner
+from harness.federations import owner
+from harness.service import TOKEN, as_command
 
 LEAK = "run/clients/client-01/model.safetensors"
 RNG = np.random.default_rng(0)
@@ -113,7 +113,7 @@ def service(watch):
 
 def calls(watch):
     """With torch loaded already, as in a user's program. `fedcip.simulate` is the command's own code."""
-    importlib.import_module("fedcip.provisioning.blueprint")
+    importlib.import_module("fedcip.provisioning.plan")
 
     with watch("`fedcip.check`"):
         fedcip.check("settings.toml")

@@ -14,10 +14,10 @@ from statistics import median
 import numpy as np
 import psutil
 
-from fedcip_client.data import load_dataset
-from fedcip_common.kits import ServerSecrets, open_kit
-from fedcip_common.progress import read_metrics
-from tests.deployment.support import history, stage_for
+from fedcip_client.data.datasets import load_dataset
+from fedcip_common.kit.kits import ServerSecrets, open_kit
+from fedcip_common.kit.progress import read_metrics
+from harness.deployment import history, stage_for
 
 PARTS = {
     "ServerApp": ("server", "flwr-serverapp"),

@@ -1,9 +1,7 @@
 """The runs that several benchmarks share, and unmarked plaintext FedAvg to set beside them."""
 
 import argparse
-import random
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import safetensors.numpy
@@ -11,12 +9,13 @@ import safetensors.torch
 
 from fedcip.provisioning import provision
 from fedcip.simulation import simulate
+from fedcip.testing import seeded
 from fedcip_client import training
 from fedcip_client.member import batch_order
-from fedcip_client.state import load_into, weights_of
 from fedcip_client.task import load_data, load_task, local_settings
-from fedcip_common.kits import FIXED_FILE, INITIAL_FILE, ClientSecrets, client_folders, open_kit
-from tests.support import federations
+from fedcip_client.weights import load_into, weights_of
+from fedcip_common.kit.kits import FIXED_FILE, INITIAL_FILE, ClientSecrets, client_folders, open_kit
+from harness import federations
 
 NETWORKS = {
     "mlp": {"task": {"model": "mlp"}},
@@ -47,17 +46,10 @@ def finished(config, folder, engine=False):
         if engine:
             simulate(config, folder, say=lambda line: None)
         else:
-            with same_draws(config.federation.seed):
+            with seeded(config.federation.seed):  # Runs of one seed share their first model and cohorts.
                 provision(config, folder)
-            with same_draws(config.federation.seed):
                 federations.run(folder)
     return folder
-
-
-def same_draws(seed):
-    """Runs of one seed share their first model and cohorts, so they can be compared. Keys stay random."""
-    draws = random.Random(seed)
-    return mock.patch.multiple("secrets", randbits=draws.getrandbits, SystemRandom=lambda: draws)
 
 
 def open_client(folder):

@@ -9,8 +9,8 @@ from benchmarks.federations import (
     plaintext_twin,
     spread,
 )
-from fedcip_common.progress import read_metrics
-from tests.support.federations import final_copy, history, owner, trace
+from fedcip_common.kit.progress import read_metrics
+from harness.federations import final_copy, history, owner, trace
 
 SCHEDULES = {
     "cycles-of-1": {"federation": {"cycle-rounds": 1}},

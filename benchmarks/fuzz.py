@@ -16,15 +16,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from fedcip_common.checkpoints import checkpoint_path, load_checkpoint
-from fedcip_common.ciphertext import Ciphertext
-from fedcip_common.ckks_public import Sum
-from fedcip_common.ckks_secret import CkksKey
+from fedcip_common.ckks.ciphertext import Ciphertext
+from fedcip_common.ckks.public import Sum
+from fedcip_common.ckks.secret import CkksKey
 from fedcip_common.errors import InputError
-from fedcip_common.handover import hand_over
-from fedcip_common.ledger import HEAD_FILE, LEDGER_FILE
-from tests.support.federations import TINY, owner, trained
-from tests.support.fuzzing import mutated, mutated_block, mutated_lines
+from fedcip_common.kit.checkpoints import checkpoint_path, load_checkpoint
+from fedcip_common.kit.handover import hand_over
+from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE
+from harness.federations import owner, trained
+from harness.fuzzing import mutated, mutated_block, mutated_lines
 
 HEADROOM = 64 * 2**20
 
@@ -64,7 +64,7 @@ def main(arguments=None):
     parser.add_argument("--files", type=int, default=20_000)
     options, rng = parser.parse_args(arguments), random.Random(0)
     with tempfile.TemporaryDirectory() as name:
-        folder = trained(Path(name), task=TINY)
+        folder = trained(Path(name))
         kit, server, sent = owner(folder), folder / "server", folder / "handover"
         last = hand_over(server, sent).history.head
         cap = psutil.Process().memory_info().vms + HEADROOM

@@ -10,12 +10,12 @@ import safetensors.numpy
 
 from benchmarks.federations import NETWORKS, accuracy, federation, parser
 from fedcip.attacks import edits
-from fedcip_common.keys import AuditSecret
+from fedcip_common.crypto.keys import AuditSecret
 from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.verdicts import judge
-from tests.support.federations import final_copy, history, received
-from tests.support.leaks import framing_attempts, in_memory
+from harness.federations import final_copy, history, received
+from harness.leaks import framing_attempts, in_memory
 
 HOSTILE = {
     "default": NETWORKS["mlp"],

@@ -9,9 +9,9 @@ from math import ceil, log
 
 import numpy as np
 
-from fedcip_common import records
-from fedcip_common.history import History
-from fedcip_common.schedule import Schedule, cohort_size
+from fedcip_common.config.schedule import Schedule, cohort_size
+from fedcip_common.ledger import records
+from fedcip_common.ledger.history import History
 from fedcip_tracer.candidates import Lineage
 
 CYCLES, CYCLE_ROUNDS, TRIALS = 100, 3, 200

@@ -10,7 +10,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tests.support.schedules import Story, faults_of
+from harness.schedules import Story, faults_of
 
 SETTINGS = {
     "mlp": {},

@@ -14,13 +14,13 @@ from matplotlib.figure import Figure
 
 from benchmarks import leaks_needed
 from benchmarks.federations import accuracy, federation, final_accuracy, parser, plaintext_twin, spread
+from fedcip.attacks.attacker import Attacker
 from fedcip.attacks.edits import prune
-from fedcip.attacks.workshop import Workshop
 from fedcip.provisioning import stored_config
-from fedcip_client.ffwm import Region
-from fedcip_common.kits import ClientSecrets, open_kit
+from fedcip_client.marking import Region
+from fedcip_common.kit.kits import ClientSecrets, open_kit
 from fedcip_tracer.evidence import open_evidence
-from tests.support.federations import final_copy, history, owner
+from harness.federations import final_copy, history, owner
 
 DATASETS = {"mlp": "mnist", "cnn": "fashion-mnist", "resnet18": "cifar10"}
 FORMS = {"published": {"alpha": 0.05, "beta": 0.5, "fingerprint": False}, "default": {}}
@@ -66,8 +66,8 @@ def pruning(folder, weights, share):
 
 def fine_tuning(folder, weights, epochs):
     kit = owner(folder)
-    workshop = Workshop(kit, open_evidence(folder), stored_config(kit.folder), LEAKER, 0)
-    return workshop.fine_tune(weights, "sgd", epochs)
+    attacker = Attacker(kit, open_evidence(folder), stored_config(kit.folder), LEAKER, 0)
+    return attacker.fine_tune(weights, "sgd", epochs)
 
 
 def remembered(path, measure):

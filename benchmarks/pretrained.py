@@ -13,7 +13,7 @@ from benchmarks.federations import accuracy, final_accuracy, finished, parser, p
 from examples.lora import lora
 from examples.pretrained import pretrained
 from fedcip.api import configure
-from tests.support.federations import final_copy
+from harness.federations import final_copy
 
 LEAKER = "client-00"
 

@@ -21,19 +21,20 @@ import numpy as np
 import torch
 from onnx import GraphProto, TensorProto, helper
 
-from fedcip_client.data import load_dataset
+from fedcip_client.data.datasets import load_dataset
 from fedcip_client.models import build_model
-from fedcip_tracer.suspect import limits, load_suspect
-from tests.suspects import staging
-from tests.suspects.staging import Leak, holding, renamed, to_onnx, to_safetensors, train, weights_of
-from tests.suspects.test_refusals import HUGE, npy_header, with_header
+from fedcip_tracer.suspect import limits
+from fedcip_tracer.suspect.loading import load_suspect
+from harness import suspects
+from harness.fuzzing import HUGE, npy_header, with_header
+from harness.suspects import Leak, holding, renamed, to_onnx, to_safetensors, train, weights_of
 
 STEPS = {"mlp": 2000, "cnn": 200, "cnn-bn": 600, "resnet18": 60}
 AUDIT = """
 import json, os, pathlib, pickle, re, resource, sys
 from fedcip_common.errors import InputError
-from fedcip_tracer.realign import views
-from fedcip_tracer.suspect import load_suspect
+from fedcip_tracer.realign.views import views
+from fedcip_tracer.suspect.loading import load_suspect
 try:
     suspect = load_suspect(pathlib.Path(sys.argv[1]))
     outcome = [view.name for view in views(suspect, *pickle.loads(sys.stdin.buffer.read())).views]
@@ -48,7 +49,7 @@ print(json.dumps([sum(os.times()[:4]), max(own, readers), outcome]))
 @cache
 def trained(name, data_dir, seed=0, decay=0.0):
     if name == "resnet18":
-        data = staging.digits()
+        data = suspects.digits()
     else:
         samples = load_dataset("fashion-mnist", data_dir).train
         data = torch.tensor(samples.x) / 255, torch.tensor(samples.y)
@@ -67,11 +68,11 @@ def recovery(data_dir, folder):
             return load_suspect(to_onnx(holding(leak.model, weights), leak.data[0][:1], folder / "onnx"))
 
         disguised = leak.disguised(leak.copy)
-        for change in (dict, staging.halved, exported, renamed, staging.with_new_head):
+        for change in (dict, suspects.halved, exported, renamed, suspects.with_new_head):
             print(f"{name}, disguised, {change.__name__}: {leak.best(change(disguised)):.3f}")
-        alone = staging.carriers_alone(disguised, leak.layout)
+        alone = suspects.carriers_alone(disguised, leak.layout)
         print(f"{name}, disguised, carriers alone: {leak.best(alone):.3f}")
-        for change in (staging.pruned, staging.quantised, tuned):
+        for change in (suspects.pruned, suspects.quantised, tuned):
             first, last = change(leak.copy), change(disguised)
             print(
                 f"{name}, {change.__name__}, then disguised: {leak.best(leak.disguised(first)):.3f}"

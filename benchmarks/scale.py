@@ -16,8 +16,8 @@ import psutil
 from benchmarks import deployment
 from benchmarks.untrained import configure, medians, time_rounds
 from fedcip.simulation import simulate
-from fedcip_common.progress import read_metrics
-from tests.support import federations
+from fedcip_common.kit.progress import read_metrics
+from harness import federations
 
 
 def linear():

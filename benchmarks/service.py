@@ -26,10 +26,10 @@ import psutil
 import safetensors.numpy
 
 from fedcip.attacks.disguise import disguise
-from fedcip_tracer.page import render_report
-from tests.report.crowd import crowded_report
-from tests.service.running import TOKEN, as_command, ok
-from tests.support.federations import final_copy, history, owner, trained
+from fedcip_tracer.report.html import render_report
+from harness.crowd import crowded_report
+from harness.federations import final_copy, history, owner, trained
+from harness.service import TOKEN, as_command, ok
 
 
 def private_bytes(process):

@@ -23,8 +23,8 @@ from flwr.serverapp.strategy import FedAvg
 from fedcip_client import training
 from fedcip_client.member import batch_order
 from fedcip_client.task import load_task, local_settings
-from fedcip_common.kits import INITIAL_FILE, ClientSecrets, OwnerSecrets, client_folders, open_kit
-from fedcip_common.schedule import cohort_size
+from fedcip_common.config.schedule import cohort_size
+from fedcip_common.kit.kits import INITIAL_FILE, ClientSecrets, OwnerSecrets, client_folders, open_kit
 
 plaintext_server = ServerApp()
 plaintext_client = ClientApp()

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from benchmarks.federations import accuracy, plaintext_twin
 from fedcip import text
-from tests.support import federations
+from harness import federations
 
 MARKER, LEAKER = "client-00", "client-07"
 

@@ -18,8 +18,8 @@ import torch
 from sklearn.metrics import accuracy_score, precision_recall_fscore_support
 
 from fedcip import text
-from fedcip_textwm import fast
-from fedcip_textwm.training import seeded
+from fedcip_textwm.classifiers import ngram
+from fedcip_textwm.classifiers.training import seeded
 
 
 def split(arguments, seed):
@@ -51,7 +51,7 @@ def tuned(model, documents, seed):
     """Train on clean documents as hard as the model was trained in the first place."""
     model = copy.deepcopy(model)
     with seeded(seed):
-        model.fit(*documents, fast.recipe(len(documents[0])))
+        model.fit(*documents, ngram.recipe(len(documents[0])))
     return model
 
 
@@ -62,10 +62,10 @@ def timed(work):
 
 def scorer(test):
     """A function from a model to its quality. The fast model's test set is encoded only once."""
-    ids = fast.encode(test.texts)
+    ids = ngram.encode(test.texts)
 
     def score(model, rows=slice(None)):
-        if isinstance(model, fast.FastClassifier):
+        if isinstance(model, ngram.FastClassifier):
             answers = [model.classes[best] for best in model.model(ids[rows]).argmax(1).tolist()]
         else:
             answers = model(test.texts[rows])

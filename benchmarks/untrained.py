@@ -19,9 +19,8 @@ import torch
 
 from fedcip.provisioning import provision
 from fedcip_client import training
-from fedcip_common import cores
-from fedcip_common.progress import read_metrics
-from tests.support import federations
+from fedcip_common.ckks import pool
+from harness import federations
 
 SHAPES = {"mlp": (1, 28, 28), "cnn": (1, 28, 28), "resnet18": (3, 32, 32)}
 
@@ -47,7 +46,7 @@ class Clock:
     left_out: np.ndarray
 
     def now(self):
-        stats = (Path(f"/proc/{helper.process.pid}/schedstat").read_text() for helper in cores._idle)
+        stats = (Path(f"/proc/{helper.process.pid}/schedstat").read_text() for helper in pool._idle)
         helpers = sum(int(each.split()[0]) for each in stats) / 1e9
         return np.array([time.process_time() + helpers, time.perf_counter()]) - self.left_out
 
@@ -78,13 +77,11 @@ def time_rounds(model, clients, cohort, rounds, between=lambda layout: None):
         provision(configure(Path(scratch), model, clients, cohort, rounds + 1), folder)
         layout = federations.owner(folder).terms.layout
 
-        def after_round(line):
+        def after_round(_, metrics):
             nonlocal start
-            if not line.startswith("round"):
-                return
             if start is not None:
-                (cpu, wall), metrics = clock.now() - start, read_metrics(folder / "server")[-1]
-                assert metrics.applied and not metrics.faults, line
+                cpu, wall = clock.now() - start
+                assert metrics.applied and not metrics.faults, metrics
                 up, down = metrics.bytes_up / cohort, metrics.bytes_down / cohort
                 costs.append({"cpu": cpu, "wall": wall, "up": up, "down": down})
             if len(costs) == rounds:
@@ -92,7 +89,8 @@ def time_rounds(model, clients, cohort, rounds, between=lambda layout: None):
             between(layout)
             start = clock.now()
 
-        federations.run(folder, say=after_round)
+        with patch("fedcip_server.strategy.append_metrics", after_round):
+            federations.run(folder)
     return layout, costs
 
 

@@ -19,15 +19,15 @@ import numpy as np
 import tomli_w
 from flwr.cli.build import build_fab_from_files
 
-from fedcip.control import LOOPBACK, Control, flower_environment, free_port
-from fedcip.keeper import kept
 from fedcip.provisioning import provision
-from fedcip.provisioning.flower_app import app_manifest
 from fedcip.simulation import resources, superlink
-from fedcip_common.offline import prepare_home, private_environment
-from fedcip_common.progress import read_metrics
-from tests.deployment.support import REPOSITORY, stage_for
-from tests.support import federations
+from fedcip_common.flower.control import LOOPBACK, Control, flower_environment, free_port
+from fedcip_common.flower.environment import prepare_home, private_environment
+from fedcip_common.flower.fab import app_manifest
+from fedcip_common.kit.progress import read_metrics
+from fedcip_common.supervision import supervised
+from harness import federations
+from harness.deployment import REPOSITORY, stage_for
 
 STOCK = {"Plaintext FedAvg": "plaintext", "SecAgg+": "secagg"}
 
@@ -107,7 +107,7 @@ def real_link(log, home, nodes):
     with ExitStack() as stack:
 
         def launch(*command):
-            return stack.enter_context(kept(list(map(str, command)), environment, log))
+            return stack.enter_context(supervised(list(map(str, command)), environment, log))
 
         link, control = launch("flower-superlink", *local, port, "--database", home / "db"), Control(port)
         control.wait_until_up(lambda: link.poll() is None)

@@ -11,13 +11,15 @@ from fedcip_common.errors import InputError, RunStoppedError
 
 if TYPE_CHECKING:
     from fedcip.api import Report, Run, check, init, simulate, trace
-    from fedcip_client.code import Client
+    from fedcip_client.hooks import Client
 
 __all__ = ["Client", "InputError", "Report", "Run", "RunStoppedError", "check", "init", "simulate", "trace"]
 
 
 def __getattr__(name: str) -> object:
     """The API loads on first use, so that the command line starts quickly."""
+    if name in ("testing", "text"):
+        return import_module(f"fedcip.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'fedcip' has no attribute {name!r}")
-    return getattr(import_module("fedcip_client.code" if name == "Client" else "fedcip.api"), name)
+    return getattr(import_module("fedcip_client.hooks" if name == "Client" else "fedcip.api"), name)

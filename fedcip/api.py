@@ -6,18 +6,18 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from fedcip_common.config import Config, anchored_config, load_config
+from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.config.loading import parse_settings
+from fedcip_common.config.models import Config, anchored_config, load_config
 from fedcip_common.errors import InputError
-from fedcip_common.kits import FINAL_FILE, client_folders
-from fedcip_common.marks import DEFAULT_BOUND
-from fedcip_common.progress import Metrics, read_metrics
-from fedcip_common.settings import parse_settings
-from fedcip_tracer.report import Report
+from fedcip_common.kit.kits import FINAL_FILE, client_folders
+from fedcip_common.kit.progress import Metrics, read_metrics
+from fedcip_tracer.report.schema import Report
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from fedcip_client.code import EvaluateFunction, LoadersFunction, OptimizerFunction, TrainFunction
+    from fedcip_client.hooks import EvaluateFunction, LoadersFunction, OptimizerFunction, TrainFunction
 
 __all__ = ["Report", "Run", "Settings", "check", "init", "simulate", "trace"]
 
@@ -88,10 +88,10 @@ def check(
     config: Place | None = None, *, after: Place | Run | None = None, **settings: Unpack[Settings]
 ) -> str:
     """Try the settings, model and data. Returns a summary, or raises InputError with every problem."""
-    from fedcip.provisioning.blueprint import draw_up
+    from fedcip.provisioning.plan import make_plan
     from fedcip.provisioning.summary import summarise
 
-    return summarise(draw_up(configure(config, settings), _folder(after) if after else None))
+    return summarise(make_plan(configure(config, settings), folder_of(after) if after else None))
 
 
 def init(
@@ -103,7 +103,7 @@ def init(
     """
     from fedcip.provisioning import provision
 
-    provision(configure(config, settings), Path(out), _folder(after) if after else None)
+    provision(configure(config, settings), Path(out), folder_of(after) if after else None)
     return Run(Path(out))
 
 
@@ -118,7 +118,9 @@ def simulate(
     """Make the kits, and run in Flower simulation. Call it again to resume."""
     from fedcip import simulation
 
-    simulation.simulate(configure(config, settings), Path(out), say, after=_folder(after) if after else None)
+    simulation.simulate(
+        configure(config, settings), Path(out), say, after=folder_of(after) if after else None
+    )
     return Run(Path(out))
 
 
@@ -137,12 +139,12 @@ def trace(
     return audit(open_scope(_folders(federation), _folders(handover or ())), map(Path, suspects), bound)
 
 
-def _folder(place: Place | Run) -> Path:
+def folder_of(place: Place | Run) -> Path:
     return place.folder if isinstance(place, Run) else Path(place)
 
 
 def _folders(places: Place | Run | Sequence[Place | Run]) -> list[Path]:
-    return [_folder(each) for each in ([places] if isinstance(places, str | PathLike | Run) else places)]
+    return [folder_of(each) for each in ([places] if isinstance(places, str | PathLike | Run) else places)]
 
 
 def configure(path: Place | None, settings: Settings) -> Config:

@@ -9,13 +9,13 @@ import safetensors.numpy
 
 from fedcip.attacks.disguise import disguise
 from fedcip.simulation import simulate
-from fedcip_common.config import Config, Federation, Simulation, Training
-from fedcip_common.kits import FINAL_FILE
+from fedcip_common.config.models import Config, Federation, Simulation, Training
+from fedcip_common.kit.kits import FINAL_FILE
 from fedcip_tracer.audit import audit
 from fedcip_tracer.evidence import open_scope
-from fedcip_tracer.page import write_report
-from fedcip_tracer.report import Report
-from fedcip_tracer.wording import as_text
+from fedcip_tracer.report.html import write_report
+from fedcip_tracer.report.schema import Report
+from fedcip_tracer.report.text import as_text
 
 CONFIG = Config(
     federation=Federation(rounds=12, cycle_rounds=2),

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcip_client import code
+from fedcip_client import hooks
 from fedcip_common.errors import InputError
 
 
@@ -33,7 +33,7 @@ def refuse_while_imported() -> None:
     """A script with no guard would start a federation in each client that imports it."""
     frame = inspect.currentframe()
     while frame:
-        if frame.f_code is code.resolve.__code__:
+        if frame.f_code is hooks.resolve.__code__:
             raise InputError(
                 'Clients import your script, so start FedCIP under `if __name__ == "__main__":`.'
             )

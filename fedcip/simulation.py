@@ -10,19 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from flwr.proto.federation_config_pb2 import SimulationConfig
-
-from fedcip.control import LOOPBACK, Control, flower_environment, free_port
-from fedcip.keeper import kept
 from fedcip.provisioning import provisioned
-from fedcip.provisioning.flower_app import app_bundle
-from fedcip_common.config import Config
+from fedcip_common.config.models import Config
+from fedcip_common.config.schedule import cohort_size
 from fedcip_common.errors import RunStoppedError
-from fedcip_common.handover import find_handovers
-from fedcip_common.kits import LOG_FILE, client_folders
-from fedcip_common.offline import prepare_home, private_environment
-from fedcip_common.progress import STATUS_FILE, read_metrics, read_status
-from fedcip_common.schedule import cohort_size
+from fedcip_common.flower.control import LOOPBACK, Control, SimulationConfig, flower_environment, free_port
+from fedcip_common.flower.environment import prepare_home, private_environment
+from fedcip_common.flower.fab import app_bundle
+from fedcip_common.kit.handover import find_handovers
+from fedcip_common.kit.kits import LOG_FILE, client_folders
+from fedcip_common.kit.progress import STATUS_FILE, read_metrics, read_status
+from fedcip_common.supervision import supervised
 from fedcip_server.kit import open_server_kit
 from fedcip_server.recovery import compare_with_handovers, fetch_orders
 
@@ -37,10 +35,10 @@ def simulate(
         server = out / "server"
         with open_server_kit(server) as kit:
             compare_with_handovers(kit, find_handovers(out))
-            fetch_orders(kit, out / "owner", say)
+            fetch_orders(kit, out / "owner")
             history = kit.read_ledger(server).history
             (server / STATUS_FILE).unlink(missing_ok=True)
-        if history.closing and not history.closing.unconfirmed:
+        if history.is_complete:
             say(f"The run in {out} is complete already.")
             return
         if history.rounds:
@@ -78,12 +76,12 @@ def superlink(
 
     def start(bundle: bytes, simulation: SimulationConfig) -> tuple[Control, int]:
         control = Control(port)
-        control.wait_until_up(lambda: keeper.poll() is None)
+        control.wait_until_up(lambda: supervisor.poll() is None)
         run = control.start_run(bundle, simulation)
         threading.Thread(target=_copy_logs, args=(control, run, log), daemon=True).start()
         return control, run
 
-    with kept(command, environment, log, scratch=home, locks=locks) as keeper:
+    with supervised(command, environment, log, scratch=home, locks=locks) as supervisor:
         yield start
 
 

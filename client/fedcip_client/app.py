@@ -1,21 +1,22 @@
 """The ClientApp, for simulation and deployment alike. No exception's text ever leaves it."""
 
 import contextlib
-import sys
+import logging
 import traceback
 from datetime import UTC, datetime
 from pathlib import Path
 
-from flwr.app import Context, Error, Message, MessageType
+from flwr.app import Context, Message, MessageType
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
 
 from fedcip_client.bookmark import kept_line
-from fedcip_common import signed, wire
-from fedcip_common.ciphertext import Ciphertext
+from fedcip_common.ckks.ciphertext import Ciphertext
+from fedcip_common.crypto import signing
 from fedcip_common.errors import InputError
-from fedcip_common.kits import LOG_FILE, ClientKit, ClientSecrets, client_folders, open_kit
-from fedcip_common.protocol import (
+from fedcip_common.flower.messages import failure
+from fedcip_common.kit.kits import LOG_FILE, ClientKit, ClientSecrets, client_folders, open_kit
+from fedcip_common.protocol import wire
+from fedcip_common.protocol.messages import (
     Answer,
     Failure,
     FinalRequest,
@@ -31,6 +32,7 @@ REQUESTS: dict[str, type[JoinRequest | TrainRequest | FinalRequest]] = {
     MessageType.EVALUATE: FinalRequest,
 }
 
+logger = logging.getLogger(__name__)
 app = ClientApp()
 
 
@@ -45,11 +47,11 @@ def respond(message: Message, context: Context) -> Message:
         bookmark = kept_line(kit) if isinstance(request, JoinRequest) else None
         reply = Reply(client=kit.secrets.name, nonce=request.nonce, answer=answer, bookmark=bookmark)
         return Message(
-            wire.pack(signed.seal(kit.secrets.signing_key, "reply", reply), ciphertext), reply_to=message
+            wire.pack(signing.sign(kit.secrets.signing_key, "reply", reply), ciphertext), reply_to=message
         )
     except Exception:  # Without a kit and a request there is nothing to sign.
-        traceback.print_exc()
-        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, "bad-setup"), reply_to=message)
+        logger.exception("Cannot answer a message.")
+        return failure(message, "bad-setup")
 
 
 def _kit_folder(context: Context) -> Path:
@@ -63,7 +65,7 @@ def _kit_folder(context: Context) -> Path:
 
 def _servers_request(kit: ClientKit, message: Message) -> JoinRequest | TrainRequest | FinalRequest:
     """Raises ValueError unless the server wrote it for this member."""
-    body = signed.unseal(kit.terms.server_key, "request", wire.header_of(message.content))
+    body = signing.verify(kit.terms.server_key, "request", wire.header_of(message.content))
     request = REQUESTS[message.metadata.message_type].model_validate_json(body)
     if isinstance(request, ModelRequest) and request.client != kit.secrets.name:
         raise ValueError("The delivery is for another member.")
@@ -93,5 +95,5 @@ def _answer(
         refusal = RefusalError("failed", traceback.format_exc())
     with contextlib.suppress(OSError), (kit.folder / LOG_FILE).open("a") as log:
         print(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {refusal.code}: {refusal.detail}", file=log)
-    print(f"{kit.secrets.name}: {refusal.code}; see {LOG_FILE} in its kit.", file=sys.stderr)
+    logger.warning("%s: %s; see %s in its kit.", kit.secrets.name, refusal.code, LOG_FILE)
     return Failure(code=refusal.code), None

@@ -1,9 +1,9 @@
 """The newest bookmark of the ledger that this member has been sent. A client keeps no other state."""
 
-from fedcip_common.bookmarks import Bookmark, read_bookmark
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
-from fedcip_common.kits import BOOKMARK_FILE, ClientKit
+from fedcip_common.kit.bookmarks import Bookmark, read_bookmark
+from fedcip_common.kit.kits import BOOKMARK_FILE, ClientKit
 
 
 def kept_line(kit: ClientKit) -> str | None:

@@ -1,6 +1,5 @@
 """What a client does with each request."""
 
-import secrets
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,18 +9,19 @@ from flwr.app import RecordDict
 
 from fedcip_client import training
 from fedcip_client.bookmark import advance
-from fedcip_client.ffwm import Region
+from fedcip_client.marking import Region
 from fedcip_client.seeding import seed_all
-from fedcip_client.state import Flat, as_held, flat_of, load_into, save_model
 from fedcip_client.task import load_task, local_settings
 from fedcip_client.updates import change_in_steps
-from fedcip_common import keys, wire
-from fedcip_common.ciphertext import Ciphertext
-from fedcip_common.ckks_secret import OffGridError, load_key
-from fedcip_common.fingerprints import measure_levels
-from fedcip_common.kits import FINAL_FILE, FIXED_FILE, ClientKit
-from fedcip_common.layout import Layout, Weights
-from fedcip_common.protocol import (
+from fedcip_client.weights import Flat, as_held, flat_of, load_into, save_model
+from fedcip_common.ckks.ciphertext import Ciphertext
+from fedcip_common.ckks.secret import GarbageError, load_key
+from fedcip_common.crypto import keys
+from fedcip_common.kit.kits import FINAL_FILE, FIXED_FILE, ClientKit
+from fedcip_common.ledger.records import ClientFault
+from fedcip_common.model.layout import Layout, Weights
+from fedcip_common.protocol import wire
+from fedcip_common.protocol.messages import (
     Confirmation,
     Evaluation,
     FinalRequest,
@@ -30,8 +30,9 @@ from fedcip_common.protocol import (
     TrainRequest,
     Upload,
 )
-from fedcip_common.records import ClientFault
-from fedcip_common.stamp import stamped
+from fedcip_common.randomness import source
+from fedcip_common.watermark.fingerprints import measure_levels
+from fedcip_common.watermark.stamp import stamped
 
 
 @dataclass
@@ -97,7 +98,11 @@ class Member:
         trained = flat_of(model, layout)
         _check_range(layout, trained)
         update = change_in_steps(
-            layout, received, trained, request.share, np.random.default_rng(secrets.randbits(128))
+            layout,
+            received,
+            trained,
+            request.share,
+            np.random.default_rng(source("rounding").getrandbits(128)),
         )
         mark = terms.federation.schedule.mark_written_in(request.round, branch)
         self._region.write(update, received, trained, request.share, mark, mark not in request.standing)
@@ -112,10 +117,10 @@ class Member:
             ciphertext = wire.ciphertext_of(content, request.digest)
             if len(ciphertext.blocks) != layout.blocks:
                 raise ValueError("it is not of the model's size")
-            weights = layout.from_grid(self._key.decrypt(ciphertext, layout.size, self._cores))
+            weights = layout.from_steps(self._key.decrypt(ciphertext, layout.size, self._cores))
         except ValueError as error:
             raise RefusalError("bad-delivery", f"Cannot use the delivery: {error}.") from error
-        except OffGridError as error:
+        except GarbageError as error:
             raise RefusalError("off-grid", str(error)) from error
         fixed = safetensors.torch.load_file(self._kit.folder / FIXED_FILE)
         load_into(model, layout, weights, fixed)

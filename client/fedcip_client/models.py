@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import nn
 
-from fedcip_client.code import resolve
+from fedcip_client.hooks import resolve
 from fedcip_common.errors import InputError
 
 
@@ -58,7 +58,7 @@ def resnet18(shape: tuple[int, ...], classes: int) -> nn.Module:
 
 def ngram(shape: tuple[int, ...], classes: int) -> nn.Module:
     """The fast text classifier: 2,097,162 parameters for two classes."""
-    from fedcip_textwm.fast import FEATURES, NgramNet
+    from fedcip_textwm.classifiers.ngram import FEATURES, NgramNet
 
     if shape != (FEATURES,) or classes < 2:
         raise InputError("The ngram model needs task.dataset to be text, with two classes or more.")

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedcip_client.batches import Data, Loaded
-from fedcip_client.code import Client, Hooks, extend_import_path, resolve
-from fedcip_client.data import Samples, load_dataset
+from fedcip_client.data.batches import Data, Loaded
+from fedcip_client.data.datasets import Samples, load_dataset
+from fedcip_client.data.partitions import owners
+from fedcip_client.hooks import Client, Hooks, extend_import_path, resolve
 from fedcip_client.models import build_model
-from fedcip_client.partitions import owners
-from fedcip_common.config import LocalSettings, anchored
+from fedcip_common.config.loading import load_settings
+from fedcip_common.config.models import LocalSettings, anchored
 from fedcip_common.errors import InputError
-from fedcip_common.kits import LOCAL_FILE, ClientKit
-from fedcip_common.settings import load_settings
-from fedcip_common.terms import Terms
+from fedcip_common.kit.kits import LOCAL_FILE, ClientKit
+from fedcip_common.kit.terms import Terms
 
 NO_SAMPLES = Samples(np.empty((0, 0)), np.empty(0, np.int64))
 
@@ -44,7 +44,7 @@ def load_task(kit: ClientKit, settings: LocalSettings, joining: bool = False) ->
     train, test = load_data(terms, settings, kit.secrets.name)
     commitment = None
     if settings.triggers:
-        from fedcip_client.triggers import with_triggers  # Imports scikit-learn.
+        from fedcip_client.data.triggers import with_triggers  # Imports scikit-learn.
 
         train, commitment = with_triggers(train, terms.labels, settings.triggers, kit.folder, joining)
     return Task(model.to(device), train, test, Hooks.of(settings), commitment)

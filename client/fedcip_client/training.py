@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedcip_client.batches import Data, device_of, loader_of, logits, split
-from fedcip_client.code import Hooks, Loader, resolve
-from fedcip_common.config import Training
+from fedcip_client.data.batches import Data, device_of, loader_of, logits, split
+from fedcip_client.hooks import Hooks, Loader, resolve
+from fedcip_common.config.models import Training
 from fedcip_common.errors import InputError
 
 EVALUATION_BATCH = 256

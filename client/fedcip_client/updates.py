@@ -1,10 +1,10 @@
-"""Turns local training into an update of grid steps, on the device that trained."""
+"""Turns local training into an update of steps, on the device that trained."""
 
 import numpy as np
 import torch
 
-from fedcip_client.state import Flat
-from fedcip_common.layout import Layout
+from fedcip_client.weights import Flat
+from fedcip_common.model.layout import Layout
 
 CHUNK = 2**15
 """So many values at a time stay in the processor's cache, and torch wakes no other thread for them."""

@@ -1,5 +1,5 @@
 """What every role shares: settings, kits, the weight layout, keyed derivations, the ledger and CKKS."""
 
-from fedcip_common.offline import go_offline
+from fedcip_common.flower.environment import go_offline
 
 go_offline()

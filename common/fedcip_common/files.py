@@ -10,21 +10,35 @@ from pathlib import Path
 from fedcip_common.errors import InputError
 
 
-def write_durably(path: Path, content: bytes | Iterable[bytes]) -> None:
+def write_durably(path: Path, content: bytes | Iterable[bytes], overwrite: bool = True) -> None:
     """Write aside, flush and rename. The file is readable by its owner only."""
+    if not overwrite:
+        refuse_existing(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.writing")
     try:
         with os.fdopen(os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.writelines([content] if isinstance(content, bytes) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
+        move_durably(aside, path, overwrite)
     finally:
         aside.unlink(missing_ok=True)
-    flush_folder(path.parent)
 
 
-def flush_folder(path: Path) -> None:
+def move_durably(aside: Path, path: Path, overwrite: bool = True) -> None:
+    """Flush a file or a folder that was made aside, and give it its name."""
+    for each in (*aside.rglob("*"), aside):
+        flush(each)
+    (os.replace if overwrite else os.link)(aside, path)  # A link fails if another process got there first.
+    flush(path.absolute().parent)
+
+
+def refuse_existing(*paths: Path) -> None:
+    for path in paths:
+        if path.exists():
+            raise InputError(f"{path} already exists, and will not be overwritten. Choose another place.")
+
+
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -33,9 +47,9 @@ def flush_folder(path: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path, busy: str, patience: float = 5.0) -> Iterator[int]:
-    """Hold the folder's lock, and yield its descriptor. `patience` lets a killed holder finish dying."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def locked(path: Path, busy: str, patience: float = 5.0) -> Iterator[int]:
+    """Lock a folder or a file, and yield its descriptor. `patience` lets a killed holder finish dying."""
+    descriptor = os.open(path, os.O_RDONLY)
     deadline = time.monotonic() + patience
     try:
         while True:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fedcip.attacks import edits
+from fedcip.attacks.attacker import Attacker
 from fedcip.attacks.disguise import disguise
-from fedcip.attacks.workshop import Workshop
-from fedcip_common.layout import Weights
+from fedcip_common.model.layout import Weights
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Attack:
     as_onnx: bool = False
 
 
-def catalogue(shop: Workshop, epochs: int) -> list[Attack]:
-    rng, terms = shop.rng, shop.terms
+def catalogue(attacker: Attacker, epochs: int) -> list[Attack]:
+    rng, terms = attacker.rng, attacker.terms
 
     def alone(name: str, *steps: Callable[[Weights], Weights], as_onnx: bool = False) -> Attack:
         def make(copies: Sequence[Weights]) -> Weights:
@@ -38,7 +38,7 @@ def catalogue(shop: Workshop, epochs: int) -> list[Attack]:
         )
 
     def erased(weights: Weights) -> Weights:
-        return edits.erase_marks(weights, terms.layout, shop.marked_positions, rng)
+        return edits.erase_marks(weights, terms.layout, attacker.marked_positions, rng)
 
     attacks = [
         alone("none"),
@@ -53,8 +53,8 @@ def catalogue(shop: Workshop, epochs: int) -> list[Attack]:
         alone("noise-2", lambda weights: edits.add_noise(weights, 2, rng)),
         alone("rank-32", lambda weights: edits.cut_rank(weights, 32)),
         alone("rank-10", lambda weights: edits.cut_rank(weights, 10)),
-        alone("fine-tune-sgd", lambda weights: shop.fine_tune(weights, "sgd", epochs)),
-        alone("fine-tune-adam", lambda weights: shop.fine_tune(weights, "adam", epochs)),
+        alone("fine-tune-sgd", lambda weights: attacker.fine_tune(weights, "sgd", epochs)),
+        alone("fine-tune-adam", lambda weights: attacker.fine_tune(weights, "adam", epochs)),
         alone("shuffle", disguised(flip=False, rescale=False)),
         alone("flip", disguised(shuffle=False, rescale=False)),
         alone("rescale", disguised(shuffle=False, flip=False)),
@@ -65,7 +65,7 @@ def catalogue(shop: Workshop, epochs: int) -> list[Attack]:
             "combined",
             erased,
             lambda weights: edits.prune(weights, 0.5),
-            lambda weights: shop.fine_tune(weights, "sgd", max(1, epochs // 10)),
+            lambda weights: attacker.fine_tune(weights, "sgd", max(1, epochs // 10)),
             disguised(),
             lambda weights: edits.quantise(weights, 4),
             as_onnx=True,
@@ -73,8 +73,10 @@ def catalogue(shop: Workshop, epochs: int) -> list[Attack]:
         Attack("average-2", edits.average, leakers=2),
         Attack("average-5", edits.average, leakers=5),
         Attack("splice-5", lambda copies: edits.splice(copies, rng), leakers=5),
-        alone("distil", lambda weights: shop.distil(weights, epochs)),
+        alone("distil", lambda weights: attacker.distil(weights, epochs)),
     ]
     return [
-        each for each in attacks if shop.example is not None or not (each.as_onnx or each.name == "distil")
+        each
+        for each in attacks
+        if attacker.example is not None or not (each.as_onnx or each.name == "distil")
     ]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedcip_common.layout import Weights
-from fedcip_common.symmetry import Symmetries
+from fedcip_common.model.layout import Weights
+from fedcip_common.model.symmetry import Symmetries
 
 LARGEST_FACTOR = 3.0
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedcip_common.fingerprints import rms
-from fedcip_common.layout import Floats, Integers, Layout, Weights
+from fedcip_common.model.layout import Floats, Integers, Layout, Weights
+from fedcip_common.watermark.fingerprints import rms
 
 
 def _edit_matrices(weights: Weights, edit: Callable[[Floats], Floats]) -> Weights:

@@ -9,7 +9,6 @@ import typer
 from fedcip.cli import attack, case, deployment, federation, owner, text, trace, tracer
 from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED, OUTPUT_CLOSED
 from fedcip_common.errors import InputError
-from fedcip_textwm.errors import TextInputError
 
 app = typer.Typer(
     help="Encrypted federated learning that can trace a leaked model to its source.",
@@ -35,7 +34,7 @@ def run(arguments: list[str] | None = None) -> int:
     except click.ClickException as error:
         error.show()
         return BAD_INPUT
-    except (InputError, TextInputError, OSError) as error:
+    except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return BAD_INPUT
     except click.Abort:

@@ -9,7 +9,7 @@ import typer
 from fedcip.cli.options import AsJson, FederationFolder, Handover
 
 if TYPE_CHECKING:
-    from fedcip.attacks.trial import Outcome
+    from fedcip.attacks.run import Outcome
 
 app = typer.Typer()
 ROW = "{:<22}{:>9}{:>8}{:>8}{:>10}{:>11}  {}"
@@ -33,7 +33,7 @@ def attack(
     as_json: AsJson = False,
 ) -> None:
     """Attack a final copy in every way known to us, and tabulate accuracy against verdict."""
-    from fedcip.attacks.trial import stage_attacks
+    from fedcip.attacks.run import stage_attacks
 
     outcomes = stage_attacks(
         federation, handover, leaker=leaker, only=only or (), epochs=epochs, seed=seed, data=data

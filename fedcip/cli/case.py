@@ -7,10 +7,11 @@ import typer
 
 from fedcip.cli.options import AsJson, Bound
 from fedcip.cli.reporting import Authority, NewFile, ReportFile, Suspects, TokenFile, Url, announce
+from fedcip_common.bound import DEFAULT_BOUND
 
 if TYPE_CHECKING:
     from fedcip_tracer.case import JudgedCase
-    from fedcip_tracer.service.client import Remote
+    from fedcip_tracer.service.client import TracerClient
 
 SHA256_DIGITS = 64
 
@@ -19,10 +20,10 @@ app = typer.Typer(help="Gather leaks in cases, on a running tracer.", no_args_is
 Number = Annotated[int, typer.Argument(metavar="CASE", help="The case's number.")]
 
 
-def _remote(url: str, token_file: Path | None, authority: Path | None) -> "Remote":
-    from fedcip_tracer.service.client import Remote
+def _remote(url: str, token_file: Path | None, authority: Path | None) -> "TracerClient":
+    from fedcip_tracer.service.client import TracerClient
 
-    return Remote(url, token_file, authority)
+    return TracerClient(url, token_file, authority)
 
 
 def _announce(case: "JudgedCase", as_json: bool, page: Path | None = None) -> None:
@@ -39,7 +40,11 @@ def _announce(case: "JudgedCase", as_json: bool, page: Path | None = None) -> No
 
 @app.command("open")
 def open_case(
-    title: str, url: Url, bound: Bound = 1e-6, token_file: TokenFile = None, authority: Authority = None
+    title: str,
+    url: Url,
+    bound: Bound = DEFAULT_BOUND,
+    token_file: TokenFile = None,
+    authority: Authority = None,
 ) -> None:
     """Open a case, and print its number."""
     typer.echo(_remote(url, token_file, authority).open_case(title, bound).id)

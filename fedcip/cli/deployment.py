@@ -1,7 +1,6 @@
 """The commands that run a federation on separate hosts. Those of the server import no torch."""
 
 import signal
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from fedcip.cli.options import ConfigFile
+from fedcip_common.logs import show_logs
 
 server = typer.Typer(help="Run the server of a deployed federation.", no_args_is_help=True)
 client = typer.Typer(help="Run a member of a deployed federation.", no_args_is_help=True)
@@ -46,23 +46,31 @@ def start_server(
     ] = False,
 ) -> None:
     """Start the proxy, the SuperLink and the run, or resume it. Ends when the run does."""
-    from fedcip.deployment.server import ServerOptions, run_server
+    from fedcip_server.launch.launcher import ServerOptions, run_server
 
     if listen and behind_proxy:
         raise typer.BadParameter("--listen is for the proxy, and --behind-proxy starts none.")
-    _end_gently_on_sigterm()
-    run_server(kit, ServerOptions(listen, behind_proxy, handover, hold), _log)
+    _start_daemon()
+    run_server(kit, ServerOptions(listen, behind_proxy, handover, hold))
 
 
 @server.command()
 def obey(kit: Kit, orders: Annotated[list[Path], Argument(metavar="ORDER...")]) -> None:
     """Check the owner's signature on orders, and pass them to the server, running or not."""
-    from fedcip_common.kits import ServerSecrets, open_kit
+    from fedcip_common.kit.kits import ServerSecrets, open_kit
     from fedcip_server.recovery import accept_order
 
     for order in orders:
         accept_order(open_kit(ServerSecrets, kit), order)
         typer.echo(f"Accepted {order}.")
+
+
+@server.command("proxy-config")
+def proxy_config(kit: Kit, out: Annotated[Path, Option(metavar="FILE", help="Caddy's JSON.")]) -> None:
+    """Write the configuration for a Caddy that runs elsewhere. It holds the server's TLS key."""
+    from fedcip_server.launch.proxy import write_proxy_config
+
+    write_proxy_config(kit, out)
 
 
 @client.command("start")
@@ -83,8 +91,8 @@ def start_client(
     ] = None,
 ) -> None:
     """Join the federation, and train until the run ends. All options but --server stay in client.toml."""
-    from fedcip.deployment.node import run_client
-    from fedcip_common.config import BUILT_IN_DATA
+    from fedcip_client.launch.node import run_client
+    from fedcip_common.config.models import BUILT_IN_DATA
 
     changes = {
         "dataset": data and (data if data in BUILT_IN_DATA else str(Path(data).resolve())),
@@ -92,8 +100,8 @@ def start_client(
         "import-path": [str(folder.resolve()) for folder in import_path or []],
         "device": device,
     }
-    _end_gently_on_sigterm()
-    run_client(kit, server, {key: value for key, value in changes.items() if value}, _log)
+    _start_daemon()
+    run_client(kit, server, {key: value for key, value in changes.items() if value})
 
 
 @compose.command()
@@ -113,8 +121,8 @@ def write(
     ] = None,
 ) -> None:
     """Write compose.yaml and compose.gpu.yaml, with a container for each of the config's clients."""
-    from fedcip.deployment.compose import write_compose_files
-    from fedcip_common.config import load_config
+    from fedcip.compose.files import write_compose_files
+    from fedcip_common.config.models import load_config
 
     write_compose_files(load_config(config), out, source, shared or ())
     typer.echo(f"To provision, train and serve the tracer, run `docker compose up` in {out.resolve()}.")
@@ -128,15 +136,12 @@ def provision(
     user: Annotated[int, Option(metavar="UID", help="Whom the other containers run as.")],
 ) -> None:
     """The compose file's first step: make the kits, and move each to a volume of its own."""
-    from fedcip.deployment.volumes import provision_volumes
+    from fedcip.compose.volumes import provision_volumes
 
     provision_volumes(settings, federation, volumes, user)
     typer.echo("Each kit is in its own volume.")
 
 
-def _end_gently_on_sigterm() -> None:
+def _start_daemon() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-
-def _log(line: str) -> None:
-    typer.echo(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {line}")
+    show_logs()

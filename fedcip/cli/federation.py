@@ -32,8 +32,8 @@ def check(config: ConfigFile, after: After = None) -> None:
 def init(config: ConfigFile, out: Out, after: After = None) -> None:
     """Make the kits of the owner, the server and each client."""
     from fedcip.provisioning import provision
-    from fedcip_common.config import load_config
-    from fedcip_common.kits import open_owner_kit
+    from fedcip_common.config.models import load_config
+    from fedcip_common.kit.kits import open_owner_kit
 
     settings = load_config(config)
     provision(settings, out, after)
@@ -55,7 +55,7 @@ def simulate(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Flower's and Ray's output.")] = False,
 ) -> None:
     """Make the kits, and run in Flower simulation. Run it again to resume."""
-    from fedcip_common.config import load_config
+    from fedcip_common.config.models import load_config
 
     settings = load_config(config)
     from fedcip.simulation import simulate

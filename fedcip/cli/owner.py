@@ -19,11 +19,11 @@ Source = Annotated[
 @app.command()
 def status(source: Source, as_json: AsJson = False) -> None:
     """Show the round, the cycle, who is online and the accuracy."""
-    from fedcip.deployment.status import standing
-    from fedcip_common.handover import unpacked
+    from fedcip_common.kit.handover import find_handovers, unpacked
+    from fedcip_server.launch.status import status_of
 
-    with unpacked(_handover_in(source)) as folder:
-        found = standing(folder)
+    with unpacked(find_handovers(source)[0]) as folder:
+        found = status_of(folder)
     typer.echo(found.model_dump_json(indent=2) if as_json else found.describe())
 
 
@@ -33,9 +33,9 @@ def handover(
     out: Annotated[Path, Option(metavar="PATH", help="A folder, or one file if it ends in .zip.")],
 ) -> None:
     """Copy what an audit needs from the server, running or not. Run it again to bring the copy up to date."""
-    from fedcip_common.handover import hand_over
+    from fedcip_common.kit.handover import find_handovers, hand_over
 
-    ledger = hand_over(_handover_in(source), out)
+    ledger = hand_over(find_handovers(source)[0], out)
     state = "closed" if ledger.history.closing else "still open"
     typer.echo(f"{out} holds the ledger of {len(ledger.history.rounds)} rounds, which is {state}.")
 
@@ -82,7 +82,7 @@ def enrol(
 def revoke(name: Name, federation: FederationFolder, handover: Handover = None) -> None:
     """Order the server to send a member nothing more. What it has leaked can still be traced."""
     from fedcip.owner.membership import revoke
-    from fedcip_common.schedule import MIN_UPLOADS
+    from fedcip_common.config.schedule import MIN_UPLOADS
 
     order, remaining = revoke(federation, handover, name)
     announce_order(order)
@@ -108,10 +108,3 @@ def announce_order(path: Path) -> None:
         f"The signed order is {path}. The server finds it by itself in its own kit, or in a hand-over that "
         "it keeps current. Otherwise send it to the server's operator, for `fedcip server obey`."
     )
-
-
-def _handover_in(source: Path) -> Path:
-    from fedcip_common.handover import find_handovers
-    from fedcip_common.ledger import LEDGER_FILE
-
-    return source if source.is_file() or (source / LEDGER_FILE).exists() else find_handovers(source)[0]

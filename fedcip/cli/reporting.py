@@ -9,7 +9,7 @@ from fedcip.cli.status import BAD_INPUT, NO_EVIDENCE
 
 if TYPE_CHECKING:
     from fedcip_tracer.case import JudgedCase
-    from fedcip_tracer.report import Report
+    from fedcip_tracer.report.schema import Report
 
 
 def _in_a_folder(path: Path) -> Path:
@@ -57,11 +57,11 @@ Authority = Annotated[
 
 def announce(report: "Report", as_json: bool, page: Path | None, case: "JudgedCase | None" = None) -> None:
     """Prints first, so that a page that cannot be written costs no verdict."""
-    from fedcip_tracer.wording import as_text
+    from fedcip_tracer.report.text import as_text
 
     typer.echo((case or report).model_dump_json(indent=2) if as_json else as_text(report))
     if page:
-        from fedcip_tracer.page import write_report
+        from fedcip_tracer.report.html import write_report
 
         write_report(page, report, case)
     if report.verdict == "no-evidence":

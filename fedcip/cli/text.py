@@ -12,9 +12,10 @@ import typer
 from typer import Argument, Option
 
 from fedcip.cli.status import NO_EVIDENCE
+from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.errors import InputError
+from fedcip_common.files import refuse_existing
 from fedcip_textwm.documents import Documents
-from fedcip_textwm.errors import TextInputError
-from fedcip_textwm.files import refuse_existing
 from fedcip_textwm.labels import spelling
 from fedcip_textwm.reading import read
 
@@ -30,7 +31,7 @@ TextColumn = Annotated[str | None, Option(help="The column of texts, if not 'tex
 LabelColumn = Annotated[str | None, Option(help="The column of labels, if not 'label'.")]
 
 
-class Order(StrEnum):
+class WordOrder(StrEnum):
     asc = "asc"
     des = "des"
 
@@ -44,8 +45,9 @@ def make(
     ] = None,
     words: Annotated[int, Option("--words", "-K", help="The most words that a pair exchanges.")] = 80,
     order: Annotated[
-        Order, Option(case_sensitive=False, help="Exchange the lowest (asc) or highest (des) TF-IDF scores.")
-    ] = Order.asc,
+        WordOrder,
+        Option(case_sensitive=False, help="Exchange the lowest (asc) or highest (des) TF-IDF scores."),
+    ] = WordOrder.asc,
     copies: Annotated[int, Option(help="How often each trigger is mixed in.")] = 5,
     key_file: Annotated[
         Path | None, Option(help="A file of secret bytes, for a repeatable result. [default: a fresh key]")
@@ -99,10 +101,10 @@ def train(
     documents = _read(data, text_column, label_column)
     held_out = test and read(test, text_column=text_column, label_column=label_column)
     if held_out and (odd := set(map(spelling, held_out.labels)) - set(map(spelling, documents.labels))):
-        raise TextInputError(f"{test} has the label {min(odd)!r}, which {data} lacks.")
+        raise InputError(f"{test} has the label {min(odd)!r}, which {data} lacks.")
     out.parent.mkdir(parents=True, exist_ok=True)  # Better to fail now than after the training.
 
-    from fedcip_textwm import models
+    from fedcip_textwm.classifiers import models
 
     model = models.train(
         *documents,
@@ -131,7 +133,7 @@ def verify(
     label: Annotated[
         list[str] | None, Option(metavar="THEIRS=OURS", help="What one of the suspect's labels means.")
     ] = None,
-    bound: Annotated[float, Option(help="The accepted chance of a false claim.")] = 1e-6,
+    bound: Annotated[float, Option(help="The accepted chance of a false claim.")] = DEFAULT_BOUND,
     threshold: Annotated[float | None, Option(help="Also apply the paper's rule, at this share.")] = None,
     commitment: Annotated[str | None, Option(help="Refuse triggers with any other commitment.")] = None,
     ledger: Annotated[
@@ -153,22 +155,22 @@ def verify(
     from fedcip_textwm.triggers import Triggers
 
     if bool(model) == bool(url):
-        raise TextInputError("Name the suspect with either --model or --url.")
+        raise InputError("Name the suspect with either --model or --url.")
     secret = Triggers.load(triggers)
     committed = _in_ledger(secret.commitment, triggers.parent, ledger) if ledger else None
     labels = _split(label or [], "=", "--label THEIRS=OURS")
     suspect: verification.Classifier
     if model:
-        from fedcip_textwm.models import load_model
+        from fedcip_textwm.classifiers.models import load_model
 
         suspect = load_model(model, secret.classes)
     else:
-        from fedcip_textwm.remote import RemoteClassifier
+        from fedcip_textwm.classifiers.remote import RemoteClassifier
 
         try:
             body = json.loads(request)
         except ValueError as error:
-            raise TextInputError(f"--request is not JSON ({error}). Put it in single quotes.") from error
+            raise InputError(f"--request is not JSON ({error}). Put it in single quotes.") from error
         suspect = RemoteClassifier(
             str(url), _headers(header or []), body, response, batch_size, timeout, retries
         )
@@ -197,11 +199,11 @@ def _read(data: Path, text_column: str | None, label_column: str | None) -> Docu
 
 def _in_ledger(commitment: str, kit: Path, folder: Path) -> dict[str, object]:
     """The kit has the key with which the ledger is checked."""
-    from fedcip_common.kits import ClientSecrets, open_kit
+    from fedcip_common.kit.kits import ClientSecrets, open_kit
 
     recorded = open_kit(ClientSecrets, kit).read_ledger(folder).history.triggers
     if bytes.fromhex(commitment) not in recorded:
-        raise TextInputError(f"The ledger in {folder} does not record the commitment {commitment}.")
+        raise InputError(f"The ledger in {folder} does not record the commitment {commitment}.")
     client, rounds = recorded[bytes.fromhex(commitment)]
     return {"client": client, "rounds": rounds}
 
@@ -218,7 +220,7 @@ def _headers(options: list[str]) -> dict[str, str]:
 def _split(options: list[str], separator: str, form: str) -> dict[str, str]:
     parts = [option.partition(separator) for option in options]
     if not all(name.strip() and found for name, found, _ in parts):
-        raise TextInputError(f"Write each as {form}.")
+        raise InputError(f"Write each as {form}.")
     return {name.strip(): value.strip() for name, _, value in parts}
 
 

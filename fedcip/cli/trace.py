@@ -7,6 +7,7 @@ import typer
 
 from fedcip.cli.options import FEDERATIONS, AsJson, Bound, Handovers
 from fedcip.cli.reporting import Authority, ReportFile, Suspects, TokenFile, announce
+from fedcip_common.bound import DEFAULT_BOUND
 
 app = typer.Typer()
 
@@ -16,7 +17,7 @@ def trace(
     models: Suspects,
     federations: Annotated[list[Path] | None, FEDERATIONS] = None,
     handovers: Handovers = None,
-    bound: Bound = 1e-6,
+    bound: Bound = DEFAULT_BOUND,
     as_json: AsJson = False,
     page: ReportFile = None,
     url: Annotated[
@@ -35,9 +36,9 @@ def trace(
 
         report = audit(open_scope(federations, handovers or ()), models, bound)
     elif url and not (federations or handovers):
-        from fedcip_tracer.service.client import Remote
+        from fedcip_tracer.service.client import TracerClient
 
-        report = Remote(url, token_file, authority).audit(models, bound)
+        report = TracerClient(url, token_file, authority).audit(models, bound)
     else:
         raise typer.BadParameter("give either --federation DIR, or the --url of a running tracer.")
     announce(report, as_json, page)

@@ -7,6 +7,7 @@ import typer
 
 from fedcip.cli.options import AsJson, FederationFolders, Handovers
 from fedcip.cli.reporting import Authority, NewFile, Suspects, TokenFile, Url
+from fedcip_common.logs import show_logs
 
 NOT_CONFIRMED = 1
 
@@ -37,11 +38,12 @@ def serve(
 
     The token is FEDCIP_TRACER_TOKEN, or else the file `token` that the first start makes in the store.
     """
-    from fedcip_tracer.service.serving import Listening, serve
+    from fedcip_tracer.service.run import Listening, serve
 
+    show_logs(with_time=False)
     listening = Listening(host, port, tls_cert, tls_key)
     store = store or federations[0] / "tracer"
-    serve(federations, handovers or (), store, listening, workers, upload_mib << 20, typer.echo)
+    serve(federations, handovers or (), store, listening, workers, upload_mib << 20)
 
 
 @app.command()
@@ -55,9 +57,9 @@ def ledger(
     authority: Authority = None,
 ) -> None:
     """Show which ledger a running tracer holds, or bring in a newer one."""
-    from fedcip_tracer.service.client import Remote
+    from fedcip_tracer.service.client import TracerClient
 
-    remote = Remote(url, token_file, authority)
+    remote = TracerClient(url, token_file, authority)
     ledgers = [remote.bring_in(newer)] if newer else remote.ledgers()
     if as_json:
         typer.echo(ledgers[0].model_dump_json(indent=2))
@@ -85,9 +87,9 @@ def log(
     authority: Authority = None,
 ) -> None:
     """Show who asked a running tracer what."""
-    from fedcip_tracer.service.client import Remote
+    from fedcip_tracer.service.client import TracerClient
 
-    for entry in reversed(Remote(url, token_file, authority).log(limit)):
+    for entry in reversed(TracerClient(url, token_file, authority).log(limit)):
         who = f"{entry.auditor or '(not let in)'} at {entry.address}"
         typer.echo(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {who}  {entry.request}  {entry.status}")
         for line in entry.detail.splitlines():
@@ -99,7 +101,7 @@ def disclose(
     bundle: Bundle, federations: FederationFolders, out: NewFile, handovers: Handovers = None
 ) -> None:
     """Write the secrets that an arbiter needs to check a bundle."""
-    from fedcip_tracer.bundle import read_bundle
+    from fedcip_tracer.bundle.archive import read_bundle
     from fedcip_tracer.bundle.disclosure import write_disclosure
 
     write_disclosure(out, read_bundle(bundle), federations, handovers or ())

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from fedcip.deployment.credentials import CONTACT_FILE
 from fedcip.provisioning import CONFIG_FILE
-from fedcip_common import kits
 from fedcip_common.errors import InputError, LedgerError
 from fedcip_common.files import write_durably
-from fedcip_common.handover import LOST, hand_over, unpacked
-from fedcip_common.kits import OwnerKit, open_owner_kit
-from fedcip_common.ledger import LEDGER_FILE
-from fedcip_common.relatives import RELATIVES, find_family, name_of
-from fedcip_tracer.evidence import Scope, assign_handovers, handovers_of, newest_ledger, open_scope
+from fedcip_common.kit import kits
+from fedcip_common.kit.credentials import CONTACT_FILE
+from fedcip_common.kit.handover import LOST, find_handovers, hand_over, unpacked
+from fedcip_common.kit.kits import OwnerKit, open_owner_kit
+from fedcip_common.kit.relatives import RELATIVES, find_family, name_of
+from fedcip_common.ledger.file import LEDGER_FILE
+from fedcip_tracer.evidence import Scope, assign_handovers, newest_ledger, open_scope
 
 FILES = (kits.TERMS_FILE, kits.INITIAL_FILE, kits.FIXED_FILE, CONFIG_FILE, CONTACT_FILE, kits.SECRETS_FILE)
 """A folder with the last is a kit."""
@@ -32,7 +32,7 @@ def back_up(federations: Sequence[Path], handovers: Sequence[Path], out: Path) -
         given = assign_handovers(family.kits, [stack.enter_context(unpacked(each)) for each in handovers])
         for number, (kit, places) in enumerate(zip(family.kits, given, strict=True)):
             home = _home_of(kit, out) if number else out
-            _copy(kit, newest_ledger(kit, places or handovers_of(kit))[1], home)
+            _copy(kit, newest_ledger(kit, places or find_handovers(kit.folder))[1], home)
     scope = open_scope([out, *(out / RELATIVES).glob("*/")])
     for evidence in scope.federations:
         if evidence.owners_copy is None or not evidence.copy_is_current:

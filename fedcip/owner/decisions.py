@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from fedcip.owner.view import View, at_hand, opened
-from fedcip_common.bookmarks import bookmark_of, unaccounted
 from fedcip_common.errors import InputError
-from fedcip_common.handover import LOST
-from fedcip_common.kits import SECRETS_FILE
-from fedcip_common.orders import read_orders
-from fedcip_common.records import Enrolled, Finishing, Proceeding, Resuming, Revoked
+from fedcip_common.kit.bookmarks import bookmark_of, unaccounted
+from fedcip_common.kit.handover import LOST
+from fedcip_common.kit.kits import SECRETS_FILE
+from fedcip_common.ledger.orders import read_orders
+from fedcip_common.ledger.records import Enrolled, Finishing, Proceeding, Resuming, Revoked
 from fedcip_tracer.evidence import owners_copy
 
 

@@ -6,10 +6,11 @@ import safetensors.torch
 import torch
 
 from fedcip.owner.view import View, opened
-from fedcip_client.state import save_model, whole_state
+from fedcip_client.weights import save_model, whole_state
 from fedcip_common.errors import InputError
-from fedcip_common.kits import FIXED_FILE
-from fedcip_common.stamp import off_grid
+from fedcip_common.files import refuse_existing
+from fedcip_common.kit.kits import FIXED_FILE
+from fedcip_common.watermark.stamp import between_steps
 from fedcip_tracer.evidence import owners_copy
 
 
@@ -24,12 +25,11 @@ def whole_model(view: View) -> tuple[int, dict[str, torch.Tensor]]:
 
 def export(federation: Path, handover: Path | None, out: Path) -> int:
     """Returns the number of the checkpoint that was written."""
-    if out.exists():
-        raise InputError(f"{out} exists, and will not be overwritten.")
+    refuse_existing(out)
     with opened(federation, handover, exclusive=False) as view:
         number, state = whole_model(view)
     for name, value in state.items():
         if value.dtype == torch.float32:
-            state[name] = torch.from_numpy(off_grid(value.numpy()))
+            state[name] = torch.from_numpy(between_steps(value.numpy()))
     save_model(out, state, view.kit.terms)
     return number

@@ -11,15 +11,15 @@ from pathlib import Path
 from fedcip.owner.view import View, opened
 from fedcip.provisioning import stored_config
 from fedcip.provisioning.members import issue_client_kit, local_settings
-from fedcip_common.config import MAX_ADDITIONS, check_name
+from fedcip_common.config.models import MAX_ADDITIONS, check_name
+from fedcip_common.config.schedule import cohort_size
 from fedcip_common.errors import InputError
-from fedcip_common.files import flush_folder
-from fedcip_common.history import History
-from fedcip_common.kits import OwnerKit
-from fedcip_common.marks import regions
-from fedcip_common.orders import read_orders, with_membership_orders
-from fedcip_common.records import Enrolled, Revoked
-from fedcip_common.schedule import cohort_size
+from fedcip_common.files import move_durably, refuse_existing
+from fedcip_common.kit.kits import OwnerKit
+from fedcip_common.ledger.history import History
+from fedcip_common.ledger.orders import read_orders, with_membership_orders
+from fedcip_common.ledger.records import Enrolled, Revoked
+from fedcip_common.watermark.marks import regions
 
 
 def enrol(federation: Path, handover: Path | None, name: str, out: Path | None = None) -> tuple[Path, Path]:
@@ -29,8 +29,7 @@ def enrol(federation: Path, handover: Path | None, name: str, out: Path | None =
         region = max(member.region for member in history.members.values()) + 1
         _check_newcomer(owner, history, name, region)
         out = out or owner.folder.resolve().parent / "clients" / name
-        if out.exists():
-            raise InputError(f"{out} exists, and will not be overwritten. Choose another folder.")
+        refuse_existing(out)
         terms, staging = owner.terms, out.with_name(f".{out.name}.enrolling")
         positions = regions(owner.secrets.audit.region_key, terms.layout, terms.marks.bits, region + 1)[
             region
@@ -38,8 +37,7 @@ def enrol(federation: Path, handover: Path | None, name: str, out: Path | None =
         settings = local_settings(stored_config(owner.folder), name)
         shutil.rmtree(staging, ignore_errors=True)
         order = view.give(issue_client_kit(owner, staging, name, region, positions, settings))
-        staging.rename(out)
-        flush_folder(out.parent)
+        move_durably(staging, out)
         return out, order
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from fedcip_common.errors import InputError
 from fedcip_common.files import locked
-from fedcip_common.handover import unpacked
-from fedcip_common.kits import OwnerKit, open_owner_kit
-from fedcip_common.ledger import Ledger
-from fedcip_common.orders import copy_order, write_order
-from fedcip_common.records import Order
-from fedcip_tracer.evidence import handovers_of, newest_ledger
+from fedcip_common.kit.handover import find_handovers, unpacked
+from fedcip_common.kit.kits import OwnerKit, open_owner_kit
+from fedcip_common.ledger.file import Ledger
+from fedcip_common.ledger.orders import copy_order, write_order
+from fedcip_common.ledger.records import Order
+from fedcip_tracer.evidence import newest_ledger
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class View:
     """Those of them from which the server may fetch an order."""
 
     def newest(self) -> tuple[Ledger, list[Path]]:
-        return newest_ledger(self.kit, self.handovers or handovers_of(self.kit))
+        return newest_ledger(self.kit, self.handovers or find_handovers(self.kit.folder))
 
     def give(self, order: Order) -> Path:
         """The owner's kit keeps it first, so that no restore of the server's loses it."""
@@ -34,7 +34,7 @@ class View:
 
 def at_hand(kit: OwnerKit) -> list[Path]:
     with suppress(InputError):
-        return handovers_of(kit)
+        return find_handovers(kit.folder)
     return []
 
 

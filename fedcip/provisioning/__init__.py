@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedcip_common.config import Config
+from fedcip_common.config.models import Config
 from fedcip_common.errors import InputError
-from fedcip_common.files import flush_folder, locked, write_durably
-from fedcip_common.kits import open_owner_kit
-from fedcip_common.relatives import link
+from fedcip_common.files import flush, locked, write_durably
+from fedcip_common.kit.kits import open_owner_kit
+from fedcip_common.kit.relatives import link
 
 STAGING = ".staging"
 READY = "ready"
@@ -24,23 +24,23 @@ def provisioned(config: Config, out: Path, after: Path | None = None) -> Iterato
 
     `after` is the federation from whose final model this one starts.
     """
-    blueprint = None
+    plan = None
     if not any((out / name).exists() for name in (*PARTS, f"{STAGING}/{READY}")):
-        from fedcip.provisioning.blueprint import draw_up  # Imports torch, which a resumed run need not.
+        from fedcip.provisioning.plan import make_plan  # Imports torch, which a resumed run need not.
 
-        blueprint = draw_up(config, after)  # Before the folder is made, so bad input leaves nothing behind.
+        plan = make_plan(config, after)  # Before the folder is made, so bad input leaves nothing behind.
     out.mkdir(0o700, parents=True, exist_ok=True)
     with locked(out, f"Another FedCIP command is working in {out}.", patience=15) as lock:
         staging = out / STAGING
         if not (staging / READY).exists():
             shutil.rmtree(staging, ignore_errors=True)
-            if blueprint and not any((out / name).exists() for name in PARTS):
+            if plan and not any((out / name).exists() for name in PARTS):
                 from fedcip.provisioning.issuing import issue_kits
 
-                issue_kits(config, blueprint, staging, out)
+                issue_kits(config, plan, staging, out)
                 write_durably(staging / "owner" / CONFIG_FILE, config.model_dump_json(indent=1).encode())
                 write_durably(staging / READY, b"")
-        del blueprint
+        del plan
         if staging.exists():
             _move_into_place(staging, out)
         _require_same_settings(config, out)
@@ -66,7 +66,7 @@ def _move_into_place(staging: Path, out: Path) -> None:
     for name in PARTS:
         if (staging / name).exists():
             (staging / name).rename(out / name)
-    flush_folder(out)
+    flush(out)
     shutil.rmtree(staging)
 
 

@@ -4,46 +4,45 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from fedcip.deployment import credentials
-from fedcip.deployment.proxy import write_proxy_kit
-from fedcip.provisioning.blueprint import Blueprint
-from fedcip.provisioning.flower_app import app_bundle, write_flower_files
 from fedcip.provisioning.members import founder_settings, issue_client_kit
-from fedcip_common import keys, kits
-from fedcip_common.checkpoints import checkpoint_digest, save_checkpoint
-from fedcip_common.ckks_secret import CkksKey
-from fedcip_common.config import Config
+from fedcip.provisioning.plan import Plan
+from fedcip_common.ckks.secret import CkksKey
+from fedcip_common.config.models import Config
+from fedcip_common.crypto import keys
 from fedcip_common.files import write_durably
-from fedcip_common.fingerprints import measure_levels
-from fedcip_common.ledger import open_ledger
-from fedcip_common.marks import regions
-from fedcip_common.records import Checkpoint, Opening
-from fedcip_common.terms import Terms
+from fedcip_common.flower.fab import write_flower_files
+from fedcip_common.kit import credentials, kits
+from fedcip_common.kit.checkpoints import checkpoint_digest, save_checkpoint
+from fedcip_common.kit.terms import Terms
+from fedcip_common.ledger.file import open_ledger
+from fedcip_common.ledger.records import Checkpoint, Opening
+from fedcip_common.watermark.fingerprints import measure_levels
+from fedcip_common.watermark.marks import regions
 
 
-def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) -> None:
+def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
     """Write into `staging` what will be moved to `home`."""
     master, server_key, ckks_key = keys.new_key(), keys.new_key(), CkksKey.generate()
-    audit, layout = kits.audit_secret(master), blueprint.layout
-    grid = layout.to_grid(blueprint.weights)
-    initial = safetensors.numpy.save(layout.from_grid(grid) | blueprint.bases)
+    audit, layout = kits.audit_secret(master), plan.layout
+    steps = layout.to_steps(plan.weights)
+    initial = safetensors.numpy.save(layout.from_steps(steps) | plan.bases)
     terms = Terms(
         model=config.task.model,
-        sample_shape=blueprint.sample_shape,
-        labels=blueprint.labels,
-        columns=blueprint.columns,
+        sample_shape=plan.sample_shape,
+        labels=plan.labels,
+        columns=plan.columns,
         federation=config.federation,
         training=config.training,
         watermark=config.watermark,
-        marks=blueprint.marks,
+        marks=plan.marks,
         layout=layout,
-        symmetries=blueprint.symmetries,
-        adapters=blueprint.adapters,
+        symmetries=plan.symmetries,
+        adapters=plan.adapters,
         initial_digest=keys.digest(initial),
         key_id=ckks_key.id,
         owner_key=keys.public_key(kits.owner_signing_key(master)),
         server_key=keys.public_key(server_key),
-        after=blueprint.after,
+        after=plan.after,
     )
     content = terms.model_dump_json().encode()
     digest = keys.digest(content)
@@ -54,12 +53,11 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
         kits.OwnerSecrets(terms=digest, master=master, ckks_key=ckks_key.serialised),
     )
     write_durably(owner.folder / kits.INITIAL_FILE, initial)
-    write_durably(owner.folder / kits.FIXED_FILE, blueprint.fixed)
-    certificates, bundle = credentials.issue_certificates(config.deployment.server), app_bundle()
+    write_durably(owner.folder / kits.FIXED_FILE, plan.fixed)
+    certificates = credentials.issue_certificates(config.deployment.server)
     contact = credentials.Contact(
         server=config.deployment.server,
         ca=certificates.ca,
-        app=keys.digest(bundle).hex(),
         offline_after=config.deployment.offline_after,
     )
     credentials.write_contact(owner.folder, contact)
@@ -84,11 +82,9 @@ def issue_kits(config: Config, blueprint: Blueprint, staging: Path, home: Path) 
     server = kits.write_kit(staging / "server", content, server_secrets)
     credentials.write_contact(server.folder, contact)
     certificates.write(server.folder)
-    write_proxy_kit(server.folder, certificates)
-    write_durably(server.folder / credentials.APP_FILE, bundle)
-    model = ckks_key.encrypt(grid)
+    model = ckks_key.encrypt(steps)
     save_checkpoint(server.folder, 0, model)
-    levels = measure_levels(layout, blueprint.weights)
+    levels = measure_levels(layout, plan.weights)
     first = Checkpoint(number=0, parent=None, digest=checkpoint_digest(model), marks={}, levels=levels)
     opening = Opening(terms=digest, commitment=audit.commitment(digest), checkpoint=first)
     open_ledger(server.folder, server_key, opening, members)

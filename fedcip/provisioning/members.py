@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from fedcip.deployment import credentials
-from fedcip_common import keys, kits
-from fedcip_common.config import OWN_NAME, Config, LocalSettings, Share, Sources
+from fedcip_common.config.models import OWN_NAME, Config, LocalSettings, Share, Sources
+from fedcip_common.crypto import keys
 from fedcip_common.files import write_durably
-from fedcip_common.layout import Integers
-from fedcip_common.records import Enrolled
+from fedcip_common.kit import credentials, kits
+from fedcip_common.ledger.records import Enrolled
+from fedcip_common.model.layout import Integers
 
 
 def local_settings(config: Config, name: str, share: Share | None = None) -> LocalSettings:

@@ -9,10 +9,10 @@ from torch import nn
 from fedcip.owner.export import whole_model
 from fedcip.owner.view import opened
 from fedcip_common.errors import InputError
-from fedcip_common.layout import Layout
-from fedcip_common.stamp import copied_tensors
-from fedcip_common.terms import Predecessor, Terms
-from fedcip_tracer.wording import listed
+from fedcip_common.kit.terms import Predecessor, Terms
+from fedcip_common.model.layout import Layout
+from fedcip_common.watermark.stamp import copied_tensors
+from fedcip_tracer.report.text import listed
 
 
 @dataclass(frozen=True)

@@ -3,53 +3,49 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
-from flwr.superlink.grid import HttpGrid
-from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
 from fedcip_common.errors import InputError, RunStoppedError
-from fedcip_common.kits import ServerKit
-from fedcip_common.progress import Status, write_status
-from fedcip_server.courier import Pace
+from fedcip_common.flower.environment import KIT_VARIABLE
+from fedcip_common.flower.grid import deployed, is_simulated
+from fedcip_common.kit.kits import ServerKit
+from fedcip_common.kit.progress import Status, write_status
+from fedcip_common.logs import show_logs
 from fedcip_server.kit import open_server_kit
-from fedcip_server.link import LinkGrid
+from fedcip_server.messaging import Polling
 from fedcip_server.strategy import EncryptedFedAvg
-
-KIT_VARIABLE = "FEDCIP_SERVER_KIT"
 
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    folder = os.environ.get(KIT_VARIABLE) or Path(str(context.run_config["federation"]), "server")
-    if isinstance(grid, HttpGrid):
-        link = LinkGrid(grid)
+    folder = Path(os.environ.get(KIT_VARIABLE) or Path(str(context.run_config["federation"]), "server"))
+    show_logs(with_time=not is_simulated(grid))
+    if own := deployed(grid):
         with contextlib.suppress(RunStoppedError):  # The status file has it, and the launcher reports it.
-            serve(Path(folder), link)
-            link.dismiss()
+            serve(folder, own)
+            own.dismiss()
     else:
-        serve(Path(folder), grid)
+        serve(folder, grid)
 
 
-def serve(folder: Path, grid: Grid, say: Callable[[str], None] = print, pace: Pace | None = None) -> None:
+def serve(folder: Path, grid: Grid, polling: Polling | None = None) -> None:
     """Run the federation to its end. However that ends, the kit's status file says how."""
     with open_server_kit(folder) as kit:
         try:
-            if isinstance(grid, InMemoryGrid):
+            if is_simulated(grid):
                 _require_simulated_nodes(kit, grid)
-                pace = Pace(poll_seconds=0.01, in_flight=2 * len(os.sched_getaffinity(0)) + 2)
-            EncryptedFedAvg(kit, pace or Pace(), say).start(grid)
+                polling = Polling(poll_seconds=0.01, in_flight=2 * len(os.sched_getaffinity(0)) + 2)
+            EncryptedFedAvg(kit, polling or Polling()).start(grid)
         except Exception as error:
-            status = Status(
-                state="stopped" if isinstance(error, InputError) else "failed", message=str(error)
-            )
+            state: Literal["stopped", "failed"] = "stopped" if isinstance(error, InputError) else "failed"
             with contextlib.suppress(OSError):  # The error may be that the disk is full.
-                write_status(folder, status)
+                write_status(folder, Status(state=state, message=str(error)))
             raise
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedcip_common.ckks_public import is_secret_key
+from fedcip_common.ckks.public import is_secret_key
 from fedcip_common.errors import InputError
 from fedcip_common.files import locked
-from fedcip_common.kits import ServerKit, ServerSecrets, open_kit
+from fedcip_common.kit.kits import ServerKit, ServerSecrets, open_kit
 
 LARGEST_KEY_FILE = 2**24
 

@@ -1,19 +1,19 @@
-"""What the server does about a kit that was restored from a copy. `fedcip_common.bookmarks` has the rules."""
+"""How the server takes in orders, and notices a restore. `fedcip_common.kit.bookmarks` has the rules."""
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fedcip_common import keys
-from fedcip_common.bookmarks import Bookmark, bookmark_of, unaccounted
-from fedcip_common.checkpoints import checkpoint_digest, load_checkpoint, save_checkpoint
-from fedcip_common.ckks_public import Original
+from fedcip_common.ckks.public import CachedCiphertext
+from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError, LedgerError
-from fedcip_common.fingerprints import Fingerprints, Pattern
-from fedcip_common.history import History
-from fedcip_common.kits import ServerKit
-from fedcip_common.ledger import LedgerWriter
-from fedcip_common.orders import (
+from fedcip_common.kit.bookmarks import Bookmark, bookmark_of, unaccounted
+from fedcip_common.kit.checkpoints import checkpoint_digest, load_checkpoint, save_checkpoint
+from fedcip_common.kit.kits import ServerKit
+from fedcip_common.ledger.file import LedgerWriter
+from fedcip_common.ledger.history import History
+from fedcip_common.ledger.orders import (
     clash,
     copy_order,
     is_due,
@@ -22,10 +22,13 @@ from fedcip_common.orders import (
     read_orders,
     with_membership_orders,
 )
-from fedcip_common.records import Gap, Resuming
+from fedcip_common.ledger.records import Gap, Resuming
+from fedcip_common.watermark.fingerprints import Fingerprints, Pattern
 
 NUDGE = 8
 """A gap's checkpoint differs from its parent by a training fingerprint over this."""
+
+logger = logging.getLogger(__name__)
 
 
 class RefusedOrderError(InputError):
@@ -60,14 +63,14 @@ def accept_order(kit: ServerKit, path: Path) -> None:
     copy_order(path, kit.folder)
 
 
-def fetch_orders(kit: ServerKit, folder: Path, say: Callable[[str], None]) -> None:
+def fetch_orders(kit: ServerKit, folder: Path) -> None:
     """Accept those in a hand-over or the owner's kit that the server's kit lacks."""
     for path in order_files(folder):
         try:
             if not (kit.folder / "orders" / path.name).exists():
                 accept_order(kit, path)
         except RefusedOrderError as error:
-            say(f"Refused {path}. {error}")
+            logger.warning("Refused %s. %s", path, error)
         except InputError:  # It is not the owner's, or not all there yet.
             continue
 
@@ -77,7 +80,7 @@ def gap(kit: ServerKit, history: History, order: Resuming) -> Gap:
     checkpoint, parent = None, history.head
     if not (history.final or history.halted):
         noise = Fingerprints(keys.new_key(), kit.terms.layout).blocks(Pattern("", 0), parent.levels)
-        original = Original(load_checkpoint(kit.folder, parent))
+        original = CachedCiphertext(load_checkpoint(kit.folder, parent))
         model = original.plus({number: values // NUDGE for number, values in noise.items()})
         changes = {"number": parent.number + 1, "parent": parent.number, "digest": checkpoint_digest(model)}
         checkpoint = parent.model_copy(update=changes)

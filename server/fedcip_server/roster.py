@@ -6,18 +6,18 @@ from collections.abc import Callable
 from flwr.app import MessageType
 from flwr.serverapp import Grid
 
-from fedcip_common.ledger import LedgerWriter
-from fedcip_common.protocol import Joining, JoinRequest
-from fedcip_common.records import Fault, Joined
-from fedcip_server.courier import Courier, Pace, new_nonce
+from fedcip_common.ledger.file import LedgerWriter
+from fedcip_common.ledger.records import Fault, Joined
+from fedcip_common.protocol.messages import Joining, JoinRequest
+from fedcip_server.messaging import Messenger, Polling, new_nonce
 from fedcip_server.recovery import compare
 
 ASK_AGAIN_SECONDS = 20
 
 
 class Roster:
-    def __init__(self, ledger: LedgerWriter, courier: Courier, pace: Pace, timeout: float) -> None:
-        self._ledger, self._courier, self._pace, self._timeout = ledger, courier, pace, timeout
+    def __init__(self, ledger: LedgerWriter, messenger: Messenger, polling: Polling, timeout: float) -> None:
+        self._ledger, self._messenger, self._polling, self._timeout = ledger, messenger, polling, timeout
         self._names: dict[int, str] = {}
         self._asked: dict[str, int] = {}
         self._not_before: dict[int, float] = {}
@@ -37,7 +37,7 @@ class Roster:
             if now > reported + ASK_AGAIN_SECONDS:
                 report()
                 reported = now
-            time.sleep(self._pace.poll_seconds)
+            time.sleep(self._polling.poll_seconds)
 
     def missing(self, names: list[str]) -> dict[str, Fault]:
         return {name: self.unfit.get(name, "absent") for name in names if name not in self.online}
@@ -51,8 +51,8 @@ class Roster:
         for node in sorted(live - self._names.keys() - set(self._asked.values())):
             if time.monotonic() >= self._not_before.get(node, 0):
                 request = JoinRequest(nonce=new_nonce())
-                message = self._courier.write(node, MessageType.QUERY, request, self._timeout)
-                if identifier := self._courier.send(grid, message):
+                message = self._messenger.write(node, MessageType.QUERY, request, self._timeout)
+                if identifier := self._messenger.send(grid, message):
                     self._asked[identifier] = node
         if self._asked:
             self._collect(grid)
@@ -65,7 +65,7 @@ class Roster:
         history, news = self._ledger.history, []
         for reply in grid.pull_messages(list(self._asked)):
             del self._asked[reply.metadata.reply_to_message_id]
-            opened = self._courier.open(reply)
+            opened = self._messenger.open(reply)
             if opened.bookmark:
                 compare(self._ledger, opened.bookmark, opened.client or "a former member")
             if opened.client and isinstance(opened.answer, Joining):

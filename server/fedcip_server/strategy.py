@@ -11,42 +11,46 @@ Its rules:
 7. A kit that was restored from a copy sends nothing until the owner decides.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Iterable, Iterator
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedcip_common import records
-from fedcip_common.bookmarks import bookmark_of, sign_bookmark
-from fedcip_common.checkpoints import load_checkpoint, prune_checkpoints, save_checkpoint
-from fedcip_common.ckks_public import Original
-from fedcip_common.fingerprints import Fingerprints, Pattern
-from fedcip_common.kits import ServerKit
-from fedcip_common.ledger import LedgerWriter
-from fedcip_common.progress import Metrics, append_metrics, describe_faults
-from fedcip_common.protocol import Confirmation, FinalRequest, Joining, TrainRequest, Upload
-from fedcip_common.schedule import MIN_UPLOADS, hides_each, shares
-from fedcip_server.courier import Courier, Pace, new_nonce
+from fedcip_common.ckks.public import CachedCiphertext
+from fedcip_common.config.schedule import MIN_UPLOADS, hides_each, shares
+from fedcip_common.kit.bookmarks import bookmark_of, sign_bookmark
+from fedcip_common.kit.checkpoints import load_checkpoint, prune_checkpoints, save_checkpoint
+from fedcip_common.kit.kits import ServerKit
+from fedcip_common.kit.progress import Metrics, append_metrics, describe_faults
+from fedcip_common.ledger import records
+from fedcip_common.ledger.file import LedgerWriter
+from fedcip_common.protocol.messages import Confirmation, FinalRequest, Joining, TrainRequest, Upload
+from fedcip_common.watermark.fingerprints import Fingerprints, Pattern
+from fedcip_server.aggregation import RoundSum
+from fedcip_server.coordinator import Coordinator
+from fedcip_server.messaging import Messenger, Polling, new_nonce
+from fedcip_server.metrics import MetricsCollector
 from fedcip_server.roster import Roster
-from fedcip_server.steward import Steward
-from fedcip_server.tally import RoundSum, Tally
+
+logger = logging.getLogger(__name__)
 
 
 class EncryptedFedAvg(Strategy):
     """FedAvg on ciphertext. Its model, settings and progress come from the kit, so it resumes by itself."""
 
-    def __init__(self, kit: ServerKit, pace: Pace, say: Callable[[str], None] = print) -> None:
-        self._kit, self._say = kit, say
+    def __init__(self, kit: ServerKit, polling: Polling) -> None:
+        self._kit = kit
         self._settings, self._schedule = kit.terms.federation, kit.terms.federation.schedule
         self._ledger = LedgerWriter(kit.folder, kit.secrets.signing_key, kit.read_ledger(kit.folder))
         self._history = self._ledger.history
-        self._courier = Courier(self._history, kit.secrets.signing_key, pace)
-        self._roster = Roster(self._ledger, self._courier, pace, self._settings.join_timeout)
-        self._steward = Steward(kit, self._ledger, self._roster, say)
+        self._messenger = Messenger(self._history, kit.secrets.signing_key, polling)
+        self._roster = Roster(self._ledger, self._messenger, polling, self._settings.join_timeout)
+        self._coordinator = Coordinator(kit, self._ledger, self._roster)
         self._fingerprints = Fingerprints(kit.secrets.fingerprint_key, kit.terms.layout)
-        self._loaded: tuple[int, Original] | None = None
-        self._tally = Tally((), {})
+        self._loaded: tuple[int, CachedCiphertext] | None = None
+        self._collector = MetricsCollector((), {})
         self._recipients: dict[int, str] = {}
         self._shares: dict[str, float] = {}
         self._left_out: dict[str, records.Fault] = {}
@@ -55,37 +59,37 @@ class EncryptedFedAvg(Strategy):
 
     def summary(self) -> None:
         done, members = len(self._history.rounds), len(self._history.active)
-        self._say(f"{members} members, {done} of {self._schedule.rounds} rounds done.")
+        logger.info(f"{members} members, {done} of {self._schedule.rounds} rounds done.")
 
     def start(self, grid: Grid, *unused: object, **also_unused: object) -> Result:
         """Run from wherever the ledger ends. Flower's own `start` holds all replies and cannot resume."""
         self.summary()
-        result, steward = Result(), self._steward
-        while number := steward.next_round(grid):
+        result, coordinator = Result(), self._coordinator
+        while number := coordinator.next_round(grid):
             messages = self.configure_train(number, ArrayRecord(), ConfigRecord(), grid)
-            replies = self._courier.exchange(grid, messages, steward.keep_watch)
+            replies = self._messenger.exchange(grid, messages, coordinator.keep_watch)
             if metrics := self.aggregate_train(number, replies)[1]:
                 result.train_metrics_clientapp[number] = metrics
         last = len(self._history.rounds)
-        if not self._history.closing or steward.owed_final_copies():
-            steward.await_everyone(grid, steward.owed_final_copies)
+        if not self._history.closing or coordinator.owed_final_copies():
+            coordinator.await_everyone(grid, coordinator.owed_final_copies)
             messages = self.configure_evaluate(last, ArrayRecord(), ConfigRecord(), grid)
-            metrics = self.aggregate_evaluate(last, self._courier.exchange(grid, messages))
+            metrics = self.aggregate_evaluate(last, self._messenger.exchange(grid, messages))
             result.evaluate_metrics_clientapp[last] = metrics
-        steward.report_finished(self._tally.faults)
+        coordinator.report_finished(self._collector.faults)
         return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterator[Message]:
         """Record this round's deliveries. Each message is made only when it can be sent."""
-        cohort = self._steward.cohort(self._schedule.cycle_of(server_round))
+        cohort = self._coordinator.cohort(self._schedule.cycle_of(server_round))
         missing = self._roster.missing(cohort) | self._left_out
         present = [name for name in cohort if name not in missing]
         if len(present) < MIN_UPLOADS:
-            self._tally = Tally(missing, missing)
+            self._collector = MetricsCollector(missing, missing)
             return iter(())
-        self._tally = Tally(cohort, missing)
+        self._collector = MetricsCollector(cohort, missing)
         checkpoint = self._history.head
         self._load(checkpoint)  # If it cannot be read, no delivery is recorded.
         self._shares = share = shares({name: self._history.joined[name].samples for name in present})
@@ -105,48 +109,50 @@ class EncryptedFedAvg(Strategy):
         If dropouts have left one upload heavier than all the others, the sum is discarded and nothing is
         recorded. The round is then held again among those who answered, with their shares worked out anew.
         """
-        tally, parent = self._tally, self._history.head
+        collector, parent = self._collector, self._history.head
         total = RoundSum(self._kit.terms, self._history, self._load(parent).model)
         for reply in replies:
             name, answer = self._open(reply)
             if not isinstance(answer, Upload):
-                tally.blame(name, answer)
+                collector.blame(name, answer)
             elif fault := total.add(name, answer, reply.content):
-                tally.blame(name, fault)
+                collector.blame(name, fault)
             else:
-                tally.count(name, answer.evaluation)
+                collector.count(name, answer.evaluation)
             del reply
-        tally.bytes_up = total.size
-        self._steward.halt_if_reported(parent, tally.off_grid)
+        collector.bytes_up = total.size
+        self._coordinator.halt_if_reported(parent, collector.reported_garbage)
 
         checkpoint, self._left_out = None, {}
         if len(total.uploads) >= MIN_UPLOADS:
             if not hides_each([self._shares[name] for name in total.uploads]):
-                self._left_out = tally.faults
-                self._say(f"Round {server_round} is held again, without {describe_faults(tally.faults)}.")
+                self._left_out = collector.faults
+                logger.info(
+                    f"Round {server_round} is held again, without {describe_faults(collector.faults)}."
+                )
                 return None, None
             checkpoint, model = total.result(
                 self._schedule.mark_written_in(server_round, self._history.branch)
             )
             save_checkpoint(self._kit.folder, checkpoint.number, model)
-            self._loaded = checkpoint.number, Original(model)
+            self._loaded = checkpoint.number, CachedCiphertext(model)
         self._ledger.append(
             [
                 records.Round(
-                    round=server_round, uploads=total.digests, faults=tally.faults, checkpoint=checkpoint
+                    round=server_round, uploads=total.digests, faults=collector.faults, checkpoint=checkpoint
                 )
             ]
         )
         prune_checkpoints(self._kit.folder, self._history.head.number)
         cycle = self._schedule.cycle_of(server_round)
-        return None, self._publish(tally.metrics(server_round, cycle, applied=checkpoint is not None))
+        return None, self._publish(collector.metrics(server_round, cycle, applied=checkpoint is not None))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterator[Message]:
         """Send every member its final copy. No model is sent just to be evaluated: that would end tracing."""
-        final, owed = self._steward.final, self._steward.owed_final_copies()
-        self._tally = Tally(owed, self._roster.missing(owed))
+        final, owed = self._coordinator.final, self._coordinator.owed_final_copies()
+        self._collector = MetricsCollector(owed, self._roster.missing(owed))
         # Those who are away are recorded too, so that theirs can follow a closed ledger.
         self._record_deliveries([] if self._history.closing else owed, final, None)
         return (self._deliver(name, final, None) for name in owed if name in self._roster.online)
@@ -156,18 +162,18 @@ class EncryptedFedAvg(Strategy):
         for reply in replies:
             name, answer = self._open(reply)
             if isinstance(answer, Confirmation):
-                self._tally.count(name, answer.evaluation)
+                self._collector.count(name, answer.evaluation)
             else:
-                self._tally.blame(name, answer)
+                self._collector.blame(name, answer)
         if not self._history.closing:
-            self._steward.halt_if_reported(self._steward.final, self._tally.off_grid)
-            self._ledger.append([records.Closing(unconfirmed=self._tally.faults)])
-        return self._publish(self._tally.metrics(None, self._schedule.final_cycle, applied=True))
+            self._coordinator.halt_if_reported(self._coordinator.final, self._collector.reported_garbage)
+            self._ledger.append([records.Closing(unconfirmed=self._collector.faults)])
+        return self._publish(self._collector.metrics(None, self._schedule.final_cycle, applied=True))
 
     def _record_deliveries(
         self, clients: list[str], checkpoint: records.Checkpoint, number: int | None
     ) -> None:
-        self._steward.stop_if_restored()
+        self._coordinator.stop_if_restored()
         sent = {"checkpoint": checkpoint.number, "round": number, "branch": self._history.branch}
         self._ledger.append([records.Delivery.model_validate(sent | {"client": name}) for name in clients])
         bookmark = bookmark_of(self._ledger.ledger, self._kit.terms)
@@ -194,22 +200,22 @@ class EncryptedFedAvg(Strategy):
             request = TrainRequest(**dict(request), round=training[0], share=training[1])
         node = self._roster.online[client]
         self._recipients[node] = client
-        self._tally.bytes_down += model.size
+        self._collector.bytes_down += model.size
         kind = MessageType.TRAIN if training else MessageType.EVALUATE
-        return self._courier.write(node, kind, request, self._settings.round_timeout, model)
+        return self._messenger.write(node, kind, request, self._settings.round_timeout, model)
 
     def _open(self, reply: Message) -> tuple[str, Joining | Upload | Confirmation | records.Fault]:
-        opened = self._courier.open(reply)
+        opened = self._messenger.open(reply)
         name = self._recipients[opened.node]
         return name, opened.answer if opened.client in (None, name) else "forged"
 
-    def _load(self, checkpoint: records.Checkpoint) -> Original:
+    def _load(self, checkpoint: records.Checkpoint) -> CachedCiphertext:
         if not self._loaded or self._loaded[0] != checkpoint.number:
-            self._loaded = checkpoint.number, Original(load_checkpoint(self._kit.folder, checkpoint))
+            self._loaded = checkpoint.number, CachedCiphertext(load_checkpoint(self._kit.folder, checkpoint))
         return self._loaded[1]
 
     def _publish(self, metrics: Metrics) -> MetricRecord:
         append_metrics(self._kit.folder, metrics)
-        self._say(metrics.describe(self._schedule.rounds))
+        logger.info(metrics.describe(self._schedule.rounds))
         figures = metrics.model_dump(include={"accuracy", "wmdacc", "seconds"}, exclude_none=True)
         return MetricRecord(figures)

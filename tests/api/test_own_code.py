@@ -5,9 +5,10 @@ import torch
 
 import fedcip
 from fedcip.api import Settings
-from fedcip_common.config import Config
+from fedcip.testing import run
+from fedcip_common.config.models import Config
+from harness.federations import history, owner
 from tests.api import own
-from tests.support.federations import history, owner, run
 
 
 def trained(folder, **settings):

@@ -1,6 +1,6 @@
 import pytest
 
-from fedcip_client.data import load_dataset
+from fedcip_client.data.datasets import load_dataset
 from fedcip_common.errors import InputError
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from fedcip.cli import run
 from fedcip_tracer import examiner
-from tests.support.federations import final_copy
+from harness.federations import final_copy
 
 
 def fedcip(capsys, *arguments):
@@ -75,7 +75,7 @@ def test_attack_tabulates_accuracy_against_verdict(federation, capsys):
     ("program", "unwanted"),
     [
         ("from fedcip.cli import run; run(['--help'])", {"numpy", "pydantic", "flwr", "torch"}),
-        ("import fedcip_server.app", {"torch", "fedcip_common.ckks_secret"}),
+        ("import fedcip_server.app", {"torch", "fedcip_common.ckks.secret"}),
         (
             "from fedcip.cli import run; assert not run(['trace', sys.argv[1], '--federation', sys.argv[2]])",
             {"torch", "flwr"},

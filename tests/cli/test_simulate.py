@@ -11,9 +11,9 @@ import time
 import psutil
 import pytest
 
-from fedcip.control import LOOPBACK, Control, flower_environment, free_port
-from fedcip.keeper import kept
-from tests.support.federations import final_copy, history, trace
+from fedcip_common.flower.control import LOOPBACK, Control, flower_environment, free_port
+from fedcip_common.supervision import supervised
+from harness.federations import final_copy, history, trace
 
 SETTINGS = """
 [task]
@@ -29,6 +29,13 @@ MODEL = """
 from torch import nn
 def build():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
+"""
+HELD = """
+import pathlib, time
+def train(model, loader, optimizer, device):
+    here = pathlib.Path(__file__).parent
+    while (here / "hold").exists() and any(here.glob("*/server/metrics.jsonl")):
+        time.sleep(0.05)
 """
 
 
@@ -60,9 +67,11 @@ def eventually(condition):
 
 def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     out = tmp_path / "a run"
-    settings.write_text(SETTINGS.replace("rounds = 6", "rounds = 20"))
+    settings.write_text(SETTINGS.replace("[federation]", 'train = "held:train"\n[federation]'))
+    (tmp_path / "held.py").write_text(HELD)
+    (tmp_path / "hold").touch()  # The second round lasts until the kill.
     first = start(tmp_path, "simulate", settings, "--out", out)
-    assert first.stdout.readline().startswith("round 1/20")
+    assert first.stdout.readline().startswith("round 1/6")
     family = psutil.Process(first.pid).children(recursive=True)
     names, addresses = set(), set()
     for each in family:
@@ -74,11 +83,12 @@ def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     assert {address.removeprefix("::ffff:") for address in addresses} == {LOOPBACK}
     os.killpg(first.pid, signal.SIGKILL)
     first.communicate()
+    (tmp_path / "hold").unlink()
     key, done = (out / "owner" / "kit.json").read_bytes(), len(history(out).rounds)
 
     output, noise = (second := start(tmp_path, "simulate", settings, "--out", out)).communicate()
     assert (second.returncode, noise) == (0, "")
-    assert 1 <= done < 20 and output.startswith("Resuming after round") and "round 20/20" in output
+    assert done == 1 and output.startswith("Resuming after round") and "round 6/6" in output
     assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert not [
         each
@@ -99,9 +109,9 @@ def test_plain_flwr_run_works_on_the_kits(tmp_path, settings):
     )
     sourced = ["sh", "-c", '. "$0" && exec "$@"', str(out / "flower" / "env.sh")]
     superlink = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
-    with kept([*sourced, *superlink], flower_environment(), subprocess.DEVNULL) as keeper:
+    with supervised([*sourced, *superlink], flower_environment(), subprocess.DEVNULL) as supervisor:
         control = Control(port)
-        control.wait_until_up(lambda: keeper.poll() is None)
+        control.wait_until_up(lambda: supervisor.poll() is None)
         flwr_run = [
             "flwr",
             "run",

@@ -3,17 +3,17 @@ import pytest
 from tenseal import sealapi
 
 from fedcip_client.updates import change_in_steps
-from fedcip_common import cores
-from fedcip_common.ciphertext import PART_BLOCKS, Ciphertext
-from fedcip_common.ckks_public import Original, Sum, context, evaluator, load_block
-from fedcip_common.ckks_secret import CkksKey, OffGridError
-from fedcip_common.config import MAX_ADDITIONS
-from fedcip_common.layout import BLOCK, GRID_BITS, REMAINDER_BITS, VALUE_BITS, Layout, Tensor
-from fedcip_common.packing import CAPACITY, DEGREE, PRIMES, SCALE, times_scale
-from fedcip_common.seal_files import fields_of, framed, load, save
+from fedcip_common.ckks import pool
+from fedcip_common.ckks.ciphertext import PART_BLOCKS, Ciphertext
+from fedcip_common.ckks.packing import CAPACITY, DEGREE, PRIMES, SCALE, times_scale
+from fedcip_common.ckks.public import CachedCiphertext, Sum, context, evaluator, load_block
+from fedcip_common.ckks.seal import fields_of, framed, load, save
+from fedcip_common.ckks.secret import CkksKey, GarbageError
+from fedcip_common.config.models import MAX_ADDITIONS
+from fedcip_common.model.layout import BLOCK, FRACTION_BITS, REMAINDER_BITS, VALUE_BITS, Layout, Tensor
 from tests.support.models import as_flat
 
-LIMIT = 2 ** (GRID_BITS + VALUE_BITS)
+LIMIT = 2 ** (FRACTION_BITS + VALUE_BITS)
 LAYOUT = Layout(
     tensors=(
         Tensor(name="weight", shape=(300, 400), role="carrier"),
@@ -27,11 +27,11 @@ def key():
     return CkksKey.generate()
 
 
-def summed(key, *grids):
-    total = Sum(key.encrypt(grids[0]))
-    for grid in grids[1:]:
-        total.add(Ciphertext.from_parts(key.encrypt(grid).parts))
-    return key.decrypt(total.result(), grids[0].size)
+def summed(key, *arrays):
+    total = Sum(key.encrypt(arrays[0]))
+    for steps in arrays[1:]:
+        total.add(Ciphertext.from_parts(key.encrypt(steps).parts))
+    return key.decrypt(total.result(), arrays[0].size)
 
 
 def change(layout, before, after, share, rng):
@@ -51,33 +51,33 @@ def test_the_parameters_give_128_bits_of_security():
 def test_sums_are_exact_at_any_size_and_magnitude(key, seed):
     rng = np.random.default_rng(seed)
     size, largest = int(rng.integers(1, 4 * BLOCK)), int(2 ** rng.uniform(1, 26))
-    grids = rng.integers(-largest, largest, (6, size))
-    assert np.array_equal(summed(key, *grids), grids.sum(0))
+    arrays = rng.integers(-largest, largest, (6, size))
+    assert np.array_equal(summed(key, *arrays), arrays.sum(0))
 
 
 @pytest.fixture
 def eager_helpers(monkeypatch):
-    monkeypatch.setattr(cores, "LEAST_JOBS", 1)
+    monkeypatch.setattr(pool, "LEAST_JOBS", 1)
 
 
 @pytest.mark.parametrize("blocks", [3, 5, 8])
 def test_helper_processes_give_the_same_sums_and_use_fresh_randomness(key, eager_helpers, blocks):
-    grid = np.random.default_rng(blocks).integers(-CAPACITY, CAPACITY, blocks * BLOCK - 7)
-    assert np.array_equal(key.decrypt(key.encrypt(grid, cores=3), grid.size), grid)
-    assert np.array_equal(key.decrypt(key.encrypt(grid), grid.size, cores=3), grid)
-    assert len(set(key.encrypt(np.zeros_like(grid), cores=3).block_digests)) == blocks
+    steps = np.random.default_rng(blocks).integers(-CAPACITY, CAPACITY, blocks * BLOCK - 7)
+    assert np.array_equal(key.decrypt(key.encrypt(steps, cores=3), steps.size), steps)
+    assert np.array_equal(key.decrypt(key.encrypt(steps), steps.size, cores=3), steps)
+    assert len(set(key.encrypt(np.zeros_like(steps), cores=3).block_digests)) == blocks
 
 
 def test_a_fault_in_a_helper_is_the_callers_and_spoils_no_later_call(key, eager_helpers):
-    grid, stranger = np.arange(6 * BLOCK), CkksKey.generate()
-    upload = key.encrypt(grid)
-    with pytest.raises(OffGridError):
-        key.decrypt(upload.replaced({2: stranger.encrypt(grid[:1]).blocks[0]}), grid.size, cores=3)
-    assert np.array_equal(key.decrypt(upload, grid.size, cores=2), grid)
-    assert cores._idle
-    for helper in cores._idle:
+    steps, stranger = np.arange(6 * BLOCK), CkksKey.generate()
+    upload = key.encrypt(steps)
+    with pytest.raises(GarbageError):
+        key.decrypt(upload.replaced({2: stranger.encrypt(steps[:1]).blocks[0]}), steps.size, cores=3)
+    assert np.array_equal(key.decrypt(upload, steps.size, cores=2), steps)
+    assert pool._idle
+    for helper in pool._idle:
         helper.end()
-    assert np.array_equal(stranger.decrypt(stranger.encrypt(grid, cores=2), grid.size), grid)
+    assert np.array_equal(stranger.decrypt(stranger.encrypt(steps, cores=2), steps.size), steps)
 
 
 def test_the_product_with_the_scale_is_that_of_whole_numbers():
@@ -88,26 +88,26 @@ def test_the_product_with_the_scale_is_that_of_whole_numbers():
 
 
 def test_any_neighbours_among_the_extremes_come_back(key):
-    grid = np.random.default_rng(0).choice([-CAPACITY, -1, 0, 1, CAPACITY], 2 * BLOCK)
-    for each in (grid, np.zeros_like(grid)):
+    steps = np.random.default_rng(0).choice([-CAPACITY, -1, 0, 1, CAPACITY], 2 * BLOCK)
+    for each in (steps, np.zeros_like(steps)):
         assert np.array_equal(summed(key, each), each)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_block_full_of_the_largest_values_survives_with_room_for_a_fingerprint(key, sign):
-    grid = np.full(BLOCK, sign * LIMIT)
-    original = Original(key.encrypt(grid))
-    for added in (grid // 2, -grid // 4):
-        assert np.array_equal(key.decrypt(original.plus({0: added}), BLOCK), grid + added)
+    steps = np.full(BLOCK, sign * LIMIT)
+    original = CachedCiphertext(key.encrypt(steps))
+    for added in (steps // 2, -steps // 4):
+        assert np.array_equal(key.decrypt(original.plus({0: added}), BLOCK), steps + added)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_sum_that_overflows_is_never_decrypted(key, seed):
-    rng, grid = np.random.default_rng(seed), np.zeros(BLOCK, np.int64)
+    rng, steps = np.random.default_rng(seed), np.zeros(BLOCK, np.int64)
     count = (1, 2, BLOCK)[seed % 3]
-    grid[rng.permutation(BLOCK)[:count]] = np.resize([CAPACITY, -CAPACITY], count) * rng.choice([1, -1])
-    with pytest.raises(OffGridError):
-        summed(key, grid, grid)
+    steps[rng.permutation(BLOCK)[:count]] = np.resize([CAPACITY, -CAPACITY], count) * rng.choice([1, -1])
+    with pytest.raises(GarbageError):
+        summed(key, steps, steps)
 
 
 def test_a_value_that_does_not_fit_is_never_encrypted(key):
@@ -117,19 +117,19 @@ def test_a_value_that_does_not_fit_is_never_encrypted(key):
 
 
 def test_sums_stay_exact_after_hundreds_of_additions(key):
-    grids = np.random.default_rng(0).integers(-(2**20), 2**20, (200, 1000))
-    assert np.array_equal(summed(key, *grids), grids.sum(0))
+    arrays = np.random.default_rng(0).integers(-(2**20), 2**20, (200, 1000))
+    assert np.array_equal(summed(key, *arrays), arrays.sum(0))
 
 
 def test_sums_stay_exact_under_three_times_the_noise_of_the_most_additions(key):
     """Independent noise grows with the root of the count. One upload's, repeated, grows with the count."""
-    grid = np.random.default_rng(0).integers(-(2**16), 2**16, BLOCK)
-    upload, times = key.encrypt(grid), 1500
+    steps = np.random.default_rng(0).integers(-(2**16), 2**16, BLOCK)
+    upload, times = key.encrypt(steps), 1500
     assert times > 3 * MAX_ADDITIONS**0.5 and 21 * times < SCALE / 2  # SEAL's noise is at most 21.
     total, block = load_block(upload.blocks[0]), load_block(upload.blocks[0])
     for _ in range(times - 1):
         evaluator().add_inplace(total, block)
-    assert np.array_equal(key.decrypt(Ciphertext.of([save(total)]), BLOCK), times * grid)
+    assert np.array_equal(key.decrypt(Ciphertext.of([save(total)]), BLOCK), times * steps)
 
 
 def test_bytes_a_parameter(key):
@@ -140,19 +140,19 @@ def test_bytes_a_parameter(key):
 
 
 def test_an_upload_that_breaks_halfway_leaves_the_sum_as_it_was(key):
-    grid = np.arange(3 * BLOCK)
-    total, upload = Sum(key.encrypt(grid)), key.encrypt(grid)
+    steps = np.arange(3 * BLOCK)
+    total, upload = Sum(key.encrypt(steps)), key.encrypt(steps)
     rescaled = load_block(upload.blocks[2])
     evaluator().mod_switch_to_next_inplace(rescaled)
     blocks = (upload.blocks[2][:-9], b"x", bytes(99), save(rescaled), key.serialised)
     for broken in (*(upload.replaced({2: each}) for each in blocks), Ciphertext.of(upload.blocks[:2])):
         with pytest.raises(ValueError):
             total.add(broken)
-        assert np.array_equal(key.decrypt(total.result(), grid.size), grid)
+        assert np.array_equal(key.decrypt(total.result(), steps.size), steps)
 
 
 def test_another_key_decrypts_off_the_grid(key):
-    with pytest.raises(OffGridError):
+    with pytest.raises(GarbageError):
         CkksKey.generate().decrypt(key.encrypt(np.arange(10)), 10)
 
 
@@ -163,7 +163,7 @@ def test_one_flipped_bit_in_any_polynomial_and_prime_decrypts_off_the_grid(key, 
         broken, start = bytearray(fields), len(fields) - 8 * (DEGREE * (8 - row) - index)
         broken[start] ^= 1
         block = load(sealapi.Ciphertext(), context(), *framed(broken))
-        with pytest.raises(OffGridError):
+        with pytest.raises(GarbageError):
             key.decrypt(Ciphertext.of([save(block)]), 10)
 
 
@@ -186,7 +186,7 @@ def test_updates_far_below_a_step_add_up_in_a_cohort_of_a_thousand():
     layout = Layout(tensors=(Tensor(name="weight", shape=(2, 2000), role="carrier"),))
     before = {"weight": rng.normal(0, 0.03, (2, 2000)).astype("f4")}
     after = {"weight": before["weight"] + np.float32([[2e-5], [-1e-4]])}
-    total = layout.from_grid(sum(change(layout, before, after, 1e-3, rng) for _ in range(1000)))
+    total = layout.from_steps(sum(change(layout, before, after, 1e-3, rng) for _ in range(1000)))
     assert total["weight"].mean(1) == pytest.approx([2e-5, -1e-4], rel=0.02)
     assert total["weight"].std(1).max() < 1000**0.5 * step / 2
 
@@ -196,7 +196,7 @@ def test_a_wide_tensor_holds_large_and_small_statistics_through_the_most_additio
     before = {"weight": weight, "variance": np.geomspace(1e-5, 2e5, 500, dtype="f4")}
     after = {"weight": weight, "variance": before["variance"][::-1].copy()}
     updates = [change(LAYOUT, before, after, 0.25, rng) for _ in range(4)]
-    result = LAYOUT.from_grid(summed(key, LAYOUT.to_grid(before), *updates))
+    result = LAYOUT.from_steps(summed(key, LAYOUT.to_steps(before), *updates))
     assert result["variance"] == pytest.approx(after["variance"], rel=1e-6, abs=1.2e-6)
     assert not result["weight"].any()
     largest = np.abs(updates[0][LAYOUT.remainders["variance"]]).max()

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from fedcip_common.config import Config, load_config
+from fedcip_common.config.models import Config, load_config
+from fedcip_common.config.schedule import Schedule, cohort_size, shares
 from fedcip_common.errors import InputError
-from fedcip_common.schedule import Schedule, cohort_size, shares
 
 
 def load(tmp_path, text):

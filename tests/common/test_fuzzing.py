@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedcip_common import ckks_public
-from fedcip_common.ciphertext import Ciphertext
-from fedcip_common.ckks_secret import CkksKey
-from fedcip_common.seal_files import fields_of
-from tests.support.fuzzing import compressed
+from fedcip_common.ckks import public
+from fedcip_common.ckks.ciphertext import Ciphertext
+from fedcip_common.ckks.seal import fields_of
+from fedcip_common.ckks.secret import CkksKey
+from harness.fuzzing import compressed
 
 
 def test_every_damaged_input_is_refused_or_sound_under_a_cap_on_memory():
@@ -29,10 +29,10 @@ def test_seal_never_sees_a_count_that_is_not_ours(monkeypatch):
     block = CkksKey.generate().encrypt(np.arange(5)).blocks[0]
     fields = bytearray(fields_of(block))
     fields[33:41], fields[89:97] = struct.pack("<Q", 0), struct.pack("<Q", 25_000_000)
-    monkeypatch.setattr(ckks_public, "load", None)
+    monkeypatch.setattr("fedcip_common.ckks.seal.load", None)
     for length in (100, len(fields)):
         with pytest.raises(ValueError, match="not a ciphertext of this scheme"):
-            ckks_public.load_block(compressed(block, fields[:length]))
+            public.load_block(compressed(block, fields[:length]))
 
 
 def test_a_part_of_countless_tiny_blocks_is_refused_at_once():

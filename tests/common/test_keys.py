@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from fedcip_common import keys
+from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
-from fedcip_common.fingerprints import MAX_BLOCKS, Fingerprints, Pattern
-from fedcip_common.layout import BLOCK, Layout, Tensor
-from fedcip_common.marks import chance, mark_bits, plan_marks, regions
+from fedcip_common.model.layout import BLOCK, Layout, Tensor
+from fedcip_common.watermark.fingerprints import MAX_BLOCKS, Fingerprints, Pattern
+from fedcip_common.watermark.marks import chance, mark_bits, plan_marks, regions
 
 KEY = bytes(range(32))
 LAYOUT = Layout(
@@ -65,11 +65,11 @@ def test_regions_lie_in_carriers_never_overlap_and_do_not_move_when_members_join
 
 
 def test_a_pattern_has_the_asked_strength_and_touches_only_carriers():
-    patterns, grid = Fingerprints(KEY, LAYOUT), np.zeros(LAYOUT.blocks * BLOCK, np.int64)
+    patterns, steps = Fingerprints(KEY, LAYOUT), np.zeros(LAYOUT.blocks * BLOCK, np.int64)
     blocks = patterns.blocks(Pattern("a"), (-16, -8))
     for number, values in blocks.items():
-        grid[number * BLOCK : (number + 1) * BLOCK] = values
-    added = LAYOUT.from_grid(grid)
+        steps[number * BLOCK : (number + 1) * BLOCK] = values
+    added = LAYOUT.from_steps(steps)
     assert len(blocks) == MAX_BLOCKS
     assert not added["stem"].any() and not added["bias"].any()
     for name, rms in (("a", 2**-4), ("b", 2**-2)):

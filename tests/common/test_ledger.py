@@ -4,10 +4,11 @@ import shutil
 import pytest
 
 from fedcip_common.errors import LedgerError
-from fedcip_common.kits import ServerSecrets, open_kit
-from fedcip_common.ledger import HEAD_FILE, LEDGER_FILE, LedgerWriter
-from fedcip_common.records import Revoked
-from tests.support.federations import TINY, make, owner
+from fedcip_common.kit.kits import ServerSecrets, open_kit
+from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE, LedgerWriter
+from fedcip_common.ledger.records import Revoked
+from harness.federations import make, owner
+from tests.support.models import TINY
 
 
 @pytest.fixture

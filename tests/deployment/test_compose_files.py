@@ -13,12 +13,12 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from fedcip.deployment.compose import FILES, write_compose_files
-from fedcip.deployment.volumes import provision_volumes
-from fedcip_common.config import load_config
+from fedcip.compose.files import FILES, write_compose_files
+from fedcip.compose.volumes import provision_volumes
+from fedcip_common.config.models import load_config
 from fedcip_common.errors import InputError
-from fedcip_common.kits import ClientSecrets, open_kit
-from tests.deployment.support import REPOSITORY, stage_for
+from fedcip_common.kit.kits import ClientSecrets, open_kit
+from harness.deployment import REPOSITORY, stage_for
 
 NAMES = ["server", 'a "b": $HOME ${X}', "<c> #d 'é'"]
 PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
@@ -142,11 +142,11 @@ def _installed_with(requirements):
 @pytest.mark.parametrize(
     ("image", "modules"),
     [
-        ("server", "fedcip.deployment.server, fedcip.deployment.status, fedcip_server.app"),
-        ("client", "fedcip.deployment.node, fedcip.deployment.volumes, fedcip.provisioning.issuing"),
+        ("server", "fedcip_server.launch.launcher, fedcip_server.launch.status, fedcip_server.app"),
+        ("client", "fedcip_client.launch.node, fedcip.compose.volumes, fedcip.provisioning.issuing"),
         (
             "tracer",
-            "fedcip_tracer.service.serving, fedcip_tracer.suspect.onnx_file, fedcip.owner.export",
+            "fedcip_tracer.service.run, fedcip_tracer.suspect.onnx_file, fedcip.owner.export",
         ),
     ],
 )

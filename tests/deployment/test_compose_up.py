@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.deployment.stage import Stage
-from tests.deployment.support import REPOSITORY, as_owner, history, status, verdict
+from harness.deployment import REPOSITORY, as_owner, history, status, verdict
+from harness.stage import Stage
 
 CALL_AS_A_MEMBER = """
 import http.client, json, ssl, sys
@@ -25,7 +25,7 @@ def call(stage, service, address, *paths, **options):
 
 
 @pytest.fixture
-def stage(tmp_path):
+def stage(caddy, tmp_path):
     with Stage(REPOSITORY / "compose.yaml", tmp_path) as stage:
         yield stage
 

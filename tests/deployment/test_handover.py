@@ -1,27 +1,17 @@
 import json
 import shutil
-import threading
 
 import pytest
 import safetensors.torch
 
-from fedcip.deployment.mirror import Mirror
 from fedcip_client.models import build_model
 from fedcip_common.errors import LedgerError
-from fedcip_common.handover import hand_over, ledger_in
-from fedcip_common.kits import ServerSecrets, open_kit
+from fedcip_common.kit import handover
+from fedcip_common.kit.handover import hand_over, ledger_in
+from fedcip_common.kit.kits import ServerSecrets, open_kit
 from fedcip_server.kit import open_server_kit
-from tests.support import federations
-from tests.support.grid import Crash
-from tests.support.tampering import when
-
-
-def run_until_round(folder, number):
-    def crash(request, respond):
-        raise Crash
-
-    with pytest.raises(Crash):
-        federations.run(folder, when(None, number, crash))
+from fedcip_server.launch.mirror import Mirror
+from harness import federations
 
 
 def contents(folder):
@@ -48,23 +38,26 @@ def test_an_owner_on_another_host_traces_and_exports_from_a_hand_over(federation
     assert "is a kit" in fedcip("handover", tmp_path / "sent", "--out", owner, expect=2)
 
 
-def test_a_hand_over_is_whole_whenever_it_is_taken(tmp_path):
-    folder, out, lengths = federations.make(tmp_path, federation={"rounds": 20}), tmp_path / "out", set()
-    server = threading.Thread(target=federations.run, args=(folder,))
-    server.start()
-    while server.is_alive():
-        history = hand_over(folder / "server", out).history
-        assert ledger_in(out).history.head == history.head
-        assert max(path.stem for path in out.glob("checkpoints/*")) == f"{history.head.number:06}"
-        lengths.add(len(history.rounds))
-    assert len(lengths) > 3
+def test_a_hand_over_is_whole_though_the_server_moves_on_while_it_is_taken(tmp_path, monkeypatch):
+    folder, out = federations.make(tmp_path / "made", federation={"rounds": 12}), tmp_path / "out"
+    copy, rounds = handover.copy_for_owner, [4, 8]
+
+    def overtaken(source, *arguments):
+        if rounds and source != out:  # The checkpoints that the ledger named are pruned by now.
+            federations.run_until(folder, rounds.pop(0))
+        copy(source, *arguments)
+
+    monkeypatch.setattr(handover, "copy_for_owner", overtaken)
+    assert hand_over(folder / "server", out).history.head == ledger_in(out).history.head
+    assert sorted(path.stem for path in out.glob("checkpoints/*")) == ["000006", "000007"]
+    federations.run(folder)
     assert hand_over(folder / "server", out).history.closing
     assert len(list(out.glob("checkpoints/*"))) == 2
 
 
 def test_a_ledger_is_replaced_only_by_one_that_extends_it(tmp_path, federation):
     folder, out = federations.make(tmp_path / "made"), tmp_path / "out"
-    run_until_round(folder, 2)
+    federations.run_until(folder, 2)
     restored = shutil.copytree(folder, tmp_path / "restored")
     federations.run(folder)
     hand_over(folder / "server", out)
@@ -79,10 +72,10 @@ def test_a_ledger_is_replaced_only_by_one_that_extends_it(tmp_path, federation):
     assert contents(out) == before
 
 
-def test_a_mirror_carries_the_ledger_one_way_and_orders_the_other(tmp_path, fedcip):
-    folder, complaints = federations.make(tmp_path / "made"), []
+def test_a_mirror_carries_the_ledger_one_way_and_orders_the_other(tmp_path, fedcip, caplog):
+    folder = federations.make(tmp_path / "made")
     owner = shutil.move(folder / "owner", tmp_path / "owner")
-    mirror = Mirror(open_kit(ServerSecrets, folder / "server"), owner / "handover", complaints.append)
+    mirror = Mirror(open_kit(ServerSecrets, folder / "server"), owner / "handover")
     mirror.update()
     fedcip("revoke", "client-05", "--federation", owner)
     (order,) = owner.glob("handover/orders/*")
@@ -93,17 +86,17 @@ def test_a_mirror_carries_the_ledger_one_way_and_orders_the_other(tmp_path, fedc
     mirror.update()
     federations.run(folder)
     mirror.update()
-    assert ledger_in(owner / "handover").history.revoked == {"client-05"} and not complaints
+    assert ledger_in(owner / "handover").history.revoked == {"client-05"} and "not current" not in caplog.text
 
 
-def test_a_mirror_that_failed_catches_up(tmp_path, federation, monkeypatch):
-    monkeypatch.setattr("fedcip.deployment.mirror.RETRY_SECONDS", 0)
-    out, complaints = tmp_path / "out", []
+def test_a_mirror_that_failed_catches_up(tmp_path, federation, monkeypatch, caplog):
+    monkeypatch.setattr("fedcip_server.launch.mirror.RETRY_SECONDS", 0)
+    out = tmp_path / "out"
     out.write_text("in the way")
-    mirror = Mirror(open_kit(ServerSecrets, federation / "server"), out, complaints.append)
+    mirror = Mirror(open_kit(ServerSecrets, federation / "server"), out)
     mirror.update()
     mirror.update()
-    assert len(complaints) == 1 and "not current" in complaints[0]
+    assert caplog.text.count("not current") == 1
     out.unlink()
     mirror.update()
     assert ledger_in(out).history.closing
@@ -112,7 +105,7 @@ def test_a_mirror_that_failed_catches_up(tmp_path, federation, monkeypatch):
 def test_status_does_not_take_a_dead_server_for_a_running_one(tmp_path, fedcip):
     folder = federations.make(tmp_path)
     assert "not-running" in fedcip("status", folder)
-    run_until_round(folder, 3)
+    federations.run_until(folder, 3)
     found = json.loads(fedcip("status", folder, "--json"))
     assert (found["state"], found["online"], found["round"], found["cycle"]) == ("not-running", [], 2, 2)
     assert 0 < found["accuracy"] < 1 and len(found["cohort"]) == 3

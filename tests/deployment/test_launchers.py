@@ -8,15 +8,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 import pytest
 
-from fedcip.control import LOOPBACK, free_port
-from fedcip.deployment.credentials import read_contact
-from fedcip.deployment.fleet import Fleet
-from fedcip.deployment.node import changed_settings
-from fedcip_common.config import LocalSettings
+from fedcip_client.launch.node import changed_settings
+from fedcip_common.config.loading import load_settings
+from fedcip_common.config.models import LocalSettings
 from fedcip_common.errors import InputError
-from fedcip_common.settings import load_settings
-from tests.deployment.stage import require_caddy
-from tests.support import federations
+from fedcip_common.flower.control import LOOPBACK, free_port
+from fedcip_common.flower.fleet import Fleet
+from fedcip_common.kit.credentials import read_contact
+from harness import federations
 
 
 @pytest.fixture
@@ -25,8 +24,7 @@ def folder(tmp_path, monkeypatch):
     return federations.make(tmp_path / "made", federation={"clients": 3, "fraction": 1.0, "join-timeout": 1})
 
 
-def test_a_moved_server_waits_only_so_long_and_names_who_is_missing(folder, tmp_path, fedcip):
-    require_caddy()
+def test_a_moved_server_waits_only_so_long_and_names_who_is_missing(caddy, folder, tmp_path, fedcip):
     kit = shutil.move(folder / "server", tmp_path / 'a $b "c" {env.d}')
     shutil.rmtree(folder)
     error = fedcip("server", "start", kit, "--listen", f"{LOOPBACK}:{free_port()}", expect=2)
@@ -35,8 +33,7 @@ def test_a_moved_server_waits_only_so_long_and_names_who_is_missing(folder, tmp_
     assert not (kit / "link").exists()
 
 
-def test_a_server_that_no_restart_would_help_says_why(folder, fedcip, monkeypatch):
-    require_caddy()
+def test_a_server_that_no_restart_would_help_says_why(caddy, folder, fedcip, monkeypatch):
 
     def refusal(*options, kit=folder / "server"):
         return fedcip("server", "start", kit, *options, expect=2)
@@ -111,3 +108,11 @@ def test_the_servers_address_reaches_each_kit(tmp_path, address):
 def test_a_bad_address_is_refused(address):
     with pytest.raises(InputError, match=r"deployment\.server: .* is no address"):
         federations.config(deployment={"server": address})
+
+
+def test_no_kit_holds_what_an_upgrade_of_flower_would_outdate(folder, tmp_path, fedcip):
+    federations.run(folder)
+    files = [path for kit in ("owner", "server", "clients") for path in (folder / kit).rglob("*.*")]
+    assert not [path for path in files if path.suffix == ".fab" or b"/v1/fleet" in path.read_bytes()]
+    fedcip("server", "proxy-config", folder / "server", "--out", tmp_path / "caddy.json")
+    assert "/v1/fleet/" in (tmp_path / "caddy.json").read_text()

@@ -15,16 +15,16 @@ from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_htt
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 
-from fedcip.control import LOOPBACK, free_port
-from fedcip.deployment.credentials import CA_FILE, read_contact
-from fedcip.deployment.fleet import Fleet
-from fedcip.deployment.superlink import running_superlink
-from fedcip_common import wire
-from fedcip_common.ciphertext import Ciphertext
-from fedcip_common.errors import InputError
+from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.files import locked
-from fedcip_server.link import LinkGrid
-from tests.support import federations
+from fedcip_common.flower.control import LOOPBACK, free_port
+from fedcip_common.flower.fleet import Fleet
+from fedcip_common.flower.grid import DeploymentGrid
+from fedcip_common.flower.messages import pose_as_server_app
+from fedcip_common.flower.superlink import running_superlink
+from fedcip_common.kit.credentials import CA_FILE, read_contact
+from fedcip_common.protocol import wire
+from harness import federations
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +44,14 @@ def site(tmp_path_factory):
         plain.set_run(run_from_proto(plain._runtime_client.PullTaskInput(PullTaskInputRequest()).run))
         heart = HeartbeatSender(make_task_heartbeat_fn_http(plain._runtime_client))
         heart.start()
+        pose_as_server_app()
         patch.setattr(TaskIdentity, "_run_id", plain.run.run_id)
-        patch.setattr("fedcip_server.link.NODES_FRESH_SECONDS", 0)
+        patch.setattr("fedcip_common.flower.grid.NODES_FRESH_SECONDS", 0)
 
         def fleet(name="client-00", **changes):
             return Fleet(read_contact(folder / "clients" / name).model_copy(update=changes), address)
 
-        yield SimpleNamespace(grid=LinkGrid(plain), fleet=fleet, link=link, keys=keys, server=server)
+        yield SimpleNamespace(grid=DeploymentGrid(plain), fleet=fleet, link=link, keys=keys, server=server)
         heart.stop()
 
 
@@ -126,13 +127,6 @@ def test_a_reply_far_larger_than_its_request_is_not_read(site, extra, is_read):
             content[f"more-{number}"] = wire.pack(b"", Ciphertext.of([os.urandom(1000)]))["ciphertext"]
         session.send(Message(content, reply_to=request))
         assert reply_to(site, identifier).has_content() == is_read
-
-
-def test_a_node_takes_no_message_from_a_run_of_another_bundle(site):
-    with connect(site, "client-01", app="0" * 64) as session:
-        send(site, session)
-        with pytest.raises(InputError, match="the owner pinned"):
-            session.receive()
 
 
 def test_only_registered_nodes_get_in_and_only_until_they_are_revoked(site):

@@ -3,13 +3,12 @@ import shutil
 
 import pytest
 
+from fedcip.testing import LocalGrid, round_of
 from fedcip_common.errors import RunStoppedError
-from fedcip_common.kits import ClientSecrets, open_kit
+from fedcip_common.kit.kits import ClientSecrets, open_kit
 from fedcip_server.app import serve
-from fedcip_server.courier import Pace
-from tests.support import federations
-from tests.support.grid import LocalGrid
-from tests.support.tampering import round_of
+from fedcip_server.messaging import Polling
+from harness import federations
 
 EVERYONE = {"clients": 4, "fraction": 1.0, "cycle-rounds": 1}
 
@@ -100,7 +99,7 @@ def test_a_member_can_join_in_the_middle_of_a_long_round(tmp_path, fedcip):
             return super().pull_messages(message_ids)
 
     (folder / "server" / "status.json").write_text('{"state": "waiting", "online": []}')
-    serve(folder / "server", SlowGrid(folder), lambda line: None, Pace(poll_seconds=0.001))
+    serve(folder / "server", SlowGrid(folder), Polling(poll_seconds=0.001))
     assert "late" in online[-1]
     assert set(federations.history(folder).rounds[0].uploads) == {f"client-0{n}" for n in range(4)}
 

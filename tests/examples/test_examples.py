@@ -11,7 +11,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import fedcip
-from tests.support.federations import run
+from fedcip.testing import run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHORT = {"clients": 3, "fraction": 1, "rounds": 1, "epochs": 1}
@@ -30,10 +30,7 @@ def fetch(model):
         pytest.skip("FEDCIP_TEST_DOWNLOADS is not set")
     from huggingface_hub import hf_hub_download
 
-    try:
-        hf_hub_download(model, "model.safetensors")
-    except Exception as error:
-        pytest.skip(f"cannot fetch {model}: {error}")
+    hf_hub_download(model, "model.safetensors")
 
 
 @pytest.mark.parametrize("config", sorted(EXAMPLES.glob("paper/*.toml")), ids=lambda path: path.stem)

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedcip_client import data
-from fedcip_client.data import load_dataset
+from fedcip.testing import run
+from fedcip_client.data import datasets
+from fedcip_client.data.datasets import load_dataset
+from fedcip_client.data.partitions import owners
 from fedcip_client.models import build_model
-from fedcip_client.partitions import owners
-from fedcip_common.config import Share
+from fedcip_common.config.models import Share
 from fedcip_common.errors import InputError
-from tests.support.federations import final_copy, make, owner, run, trace, trained
+from harness.federations import final_copy, make, owner, trace, trained
 
 IMAGES = np.random.default_rng(0).integers(256, size=(40, 8, 8, 3), dtype=np.uint8)
 LABELS = np.arange(40) % 4
@@ -90,8 +91,8 @@ def test_kits_are_made_from_the_data_as_it_is_now_and_each_client_reads_its_own_
             )
         folder = make(tmp_path / f"run-{classes}", task=task, federation=federation)
         assert len(owner(folder).terms.labels) == classes
-    read, reads = data._npz, []
-    monkeypatch.setattr(data, "_npz", lambda path: reads.append(path) or read(path))
+    read, reads = datasets._npz, []
+    monkeypatch.setattr(datasets, "_npz", lambda path: reads.append(path) or read(path))
     run(folder)
     assert len(reads) == 3
 

@@ -6,20 +6,22 @@ import torch
 from flwr.app import Message, RecordDict
 
 from fedcip.owner import decisions
+from fedcip.testing import round_of, run, unreachable
 from fedcip_client import training
-from fedcip_common import signed, wire
-from fedcip_common.checkpoints import checkpoint_path, load_checkpoint
-from fedcip_common.ciphertext import Ciphertext
-from fedcip_common.ckks_secret import CkksKey
+from fedcip_common.ckks.ciphertext import Ciphertext
+from fedcip_common.ckks.secret import CkksKey
+from fedcip_common.crypto import signing
 from fedcip_common.errors import InputError, RunStoppedError
-from fedcip_common.kits import ClientSecrets, open_kit
-from fedcip_common.progress import read_status
-from fedcip_common.protocol import Failure, TrainRequest
-from tests.support.federations import TINY, final_copy, history, make, owner, run, trace
-from tests.support.grid import unreachable
-from tests.support.tampering import opened, resigned, round_of, when
+from fedcip_common.kit.checkpoints import checkpoint_path, load_checkpoint
+from fedcip_common.kit.kits import ClientSecrets, open_kit
+from fedcip_common.kit.progress import read_status
+from fedcip_common.protocol import wire
+from fedcip_common.protocol.messages import Failure, TrainRequest
+from harness.federations import final_copy, history, make, owner, trace
+from tests.support.models import TINY
+from tests.support.tampering import opened, resigned, when
 
-EVERYONE = {"clients": 4, "fraction": 1, "rounds": 3, "round-timeout": 0.2}
+EVERYONE = {"clients": 4, "fraction": 1, "rounds": 3}
 
 
 def with_weight(value):
@@ -115,7 +117,9 @@ def damaged_delivery(folder, request, respond, earlier):
     ],
 )
 def test_a_bad_upload_is_left_out_of_the_sum_and_recorded(tmp_path, misbehave, fault):
-    folder, earlier = make(tmp_path, task=TINY, federation=EVERYONE), {}
+    # A good reply counts however late it is read, so the short wait for the silent one harms no other.
+    patience = {"round-timeout": 0.2} if fault == "timeout" else {}
+    folder, earlier = make(tmp_path, task=TINY, federation=EVERYONE | patience), {}
     kit = owner(folder)
     key, size = CkksKey(kit.secrets.ckks_key), kit.terms.layout.size
     expected = key.decrypt(load_checkpoint(folder / "server", history(folder).head), size)
@@ -143,8 +147,8 @@ def test_a_member_answers_only_what_the_server_signed_for_it(tmp_path):
     def tamper(name, request, respond):
         earlier[name] = request.content
         if name == "client-01" and round_of(request):
-            body = signed.unverified_body(wire.header_of(request.content))
-            forged = signed.seal(insider, "request", TrainRequest.model_validate_json(body))
+            body = signing.unverified_body(wire.header_of(request.content))
+            forged = signing.sign(insider, "request", TrainRequest.model_validate_json(body))
             ciphertext = {"ciphertext": request.content["ciphertext"]}
             for content in (
                 earlier["client-00"],

@@ -12,13 +12,14 @@ import pytest
 import safetensors.numpy
 
 from fedcip.provisioning import provision, stored_config
-from fedcip_common.checkpoints import MAGIC, WRAPPED
-from fedcip_common.handover import hand_over
-from fedcip_common.progress import read_metrics
-from fedcip_common.stamp import copied_tensors
+from fedcip.testing import run
+from fedcip_common.kit.checkpoints import MAGIC, WRAPPED
+from fedcip_common.kit.handover import hand_over
+from fedcip_common.kit.progress import read_metrics
+from fedcip_common.watermark.stamp import copied_tensors
 from fedcip_tracer.audit import audit
 from fedcip_tracer.evidence import open_evidence, open_scope
-from tests.support.federations import final_copy, history, received, run, trace
+from harness.federations import final_copy, history, received, trace
 
 pytestmark = pytest.mark.parametrize(
     "sample", [Path(__file__).parents[1] / "frozen" / "federation-1"], ids=lambda path: path.name

@@ -14,23 +14,25 @@ import torch
 import yaml
 from torch.utils.data import DataLoader
 
+from fedcip.testing import round_of, run, unreachable
 from fedcip_client import training
-from fedcip_client.batches import Loaded, loader_of
-from fedcip_common import keys, signed, wire
-from fedcip_common.checkpoints import MAGIC, load_checkpoint
-from fedcip_common.ciphertext import Ciphertext, split
-from fedcip_common.ckks_secret import CkksKey, OffGridError
+from fedcip_client.data.batches import Loaded, loader_of
+from fedcip_common.ckks.ciphertext import Ciphertext, split
+from fedcip_common.ckks.secret import CkksKey, GarbageError
+from fedcip_common.config.schedule import hides_each, shares
+from fedcip_common.crypto import keys, signing
 from fedcip_common.errors import InputError
-from fedcip_common.fingerprints import rms
-from fedcip_common.kits import ClientSecrets, open_kit
-from fedcip_common.protocol import TrainRequest
-from fedcip_common.schedule import hides_each, shares
+from fedcip_common.kit.checkpoints import MAGIC, load_checkpoint
+from fedcip_common.kit.kits import ClientSecrets, open_kit
+from fedcip_common.protocol import wire
+from fedcip_common.protocol.messages import TrainRequest
+from fedcip_common.watermark.fingerprints import rms
 from fedcip_tracer.evidence import open_evidence
-from tests.deployment.support import REPOSITORY
-from tests.service.running import in_thread
-from tests.support.federations import TINY, final_copy, history, make, run
-from tests.support.grid import unreachable
-from tests.support.tampering import opened, resigned, round_of
+from harness.deployment import REPOSITORY
+from harness.federations import final_copy, history, make
+from harness.service import in_thread
+from tests.support.models import TINY
+from tests.support.tampering import opened, resigned
 
 
 def contents(*paths):
@@ -50,8 +52,8 @@ def models_in(content, kit):
     start = content.find(b"\x5e\xa1\x10\x04\x03")  # SEAL's header.
     try:
         if start >= 4:
-            yield layout.from_grid(key.decrypt(Ciphertext.of(split(content[start - 4 :])), layout.size))
-    except (ValueError, OffGridError):
+            yield layout.from_steps(key.decrypt(Ciphertext.of(split(content[start - 4 :])), layout.size))
+    except (ValueError, GarbageError):
         return
 
 
@@ -146,7 +148,7 @@ def test_a_sum_that_dropouts_leave_to_one_client_is_never_shown(tmp_path):
                 else reply
             )
         asked.append(
-            TrainRequest.model_validate_json(signed.unverified_body(wire.header_of(request.content)))
+            TrainRequest.model_validate_json(signing.unverified_body(wire.header_of(request.content)))
         )
         return unreachable(request) if name.startswith("mid") and asked[-1].round == 1 else respond(request)
 
@@ -171,6 +173,7 @@ def test_any_whole_cohorts_shares_hide_each_update(seed):
         pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
     ],
 )
+@pytest.mark.unseeded
 def test_noise_drawn_in_training_is_secret_and_only_the_batch_order_is_not(tmp_path, monkeypatch, device):
     first = make(tmp_path / "first", task=TINY, federation={"clients": 3, "fraction": 1, "rounds": 1})
     second, drawn = shutil.copytree(first, tmp_path / "second"), []

@@ -5,23 +5,15 @@ import shutil
 import pytest
 from flwr.app import MessageType
 
-from fedcip.deployment.mirror import Mirror
-from fedcip.deployment.server import ServerOptions, run_server
+from fedcip.testing import run
 from fedcip_common.errors import RunStoppedError
-from fedcip_common.handover import ledger_in
-from fedcip_common.kits import BOOKMARK_FILE, ServerSecrets, open_kit
-from tests.service.running import in_thread, ok
-from tests.support.federations import (
-    TINY,
-    final_copy,
-    history,
-    make,
-    received,
-    restore,
-    run,
-    run_until,
-    trace,
-)
+from fedcip_common.kit.handover import ledger_in
+from fedcip_common.kit.kits import BOOKMARK_FILE, ServerSecrets, open_kit
+from fedcip_server.launch.launcher import ServerOptions, run_server
+from fedcip_server.launch.mirror import Mirror
+from harness.federations import final_copy, history, make, received, restore, run_until, trace
+from harness.service import in_thread, ok
+from tests.support.models import TINY
 
 
 def backed_up(tmp_path, **tables):
@@ -158,31 +150,31 @@ def test_a_member_cannot_fake_a_restore_and_does_not_train_for_a_ledger_that_wen
     assert set(history(folder).rounds[2].faults.values()) == {"bad-delivery"}
 
 
-def test_a_hand_over_stops_a_restored_server_and_keeps_both_histories(tmp_path, fedcip):
+def test_a_hand_over_stops_a_restored_server_and_keeps_both_histories(tmp_path, fedcip, caplog):
     """As in containers: the owner sees only the hand-over that the server keeps current."""
     folder, backup = backed_up(tmp_path)
-    owner, said = shutil.move(folder / "owner", tmp_path / "host" / "kit"), []
+    owner = shutil.move(folder / "owner", tmp_path / "host" / "kit")
     kit, handover = open_kit(ServerSecrets, folder / "server"), owner / "handover"
     run_until(folder, 7)
-    Mirror(kit, handover, said.append).update()
+    Mirror(kit, handover).update()
     name = ledger_in(handover).history.cohorts[3].drawn[0]
     with in_thread(owner, tmp_path / "store") as tracer:
         tracer.add(case := tracer.open_case(), received(folder, name)[-1])
         restore(backup, folder / "server")
         with pytest.raises(RunStoppedError, match="hand-over has seen records"):
-            run_server(folder / "server", ServerOptions(handover=handover), said.append)
+            run_server(folder / "server", ServerOptions(handover=handover))
         assert "restored from a copy" in fedcip("status", owner)
         (lost,) = handover.glob("lost/*")
         assert len(ledger_in(lost).history.rounds) == 6 and len(list(lost.glob("checkpoints/*"))) == 2
 
         fedcip("proceed", "--federation", owner)
-        (mirror := Mirror(kit, handover, said.append)).update()
+        (mirror := Mirror(kit, handover)).update()
         run(folder)
         mirror.update()
         held = ok(tracer.get("/api/ledger"))
         assert held["closed"] and not held["problem"] and len(list(tracer.store.glob("handovers/*/"))) == 2
         assert tracer.case(case)["report"]["candidates"] == [name]
-    assert not [line for line in said if "not current" in line]
+    assert "not current" not in caplog.text
 
 
 def test_an_owner_who_holds_more_than_any_member_saw_orders_the_gap(tmp_path, fedcip):

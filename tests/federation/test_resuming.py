@@ -6,14 +6,15 @@ import shutil
 import pytest
 
 from fedcip.owner import decisions
-from fedcip_common import keys
+from fedcip.testing import round_of, run
+from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
-from fedcip_common.orders import write_order
-from fedcip_common.records import Finishing, Revoked
+from fedcip_common.ledger.orders import write_order
+from fedcip_common.ledger.records import Finishing, Revoked
 from fedcip_server.kit import open_server_kit
-from tests.support.federations import TINY, final_copy, history, make, owner, received, run, trace
-from tests.support.grid import Crash
-from tests.support.tampering import round_of, when
+from harness.federations import Crash, final_copy, history, make, owner, received, trace
+from tests.support.models import TINY
+from tests.support.tampering import when
 
 SMALL = {"clients": 3, "fraction": 1, "rounds": 2, "cycle-rounds": 1}
 

@@ -7,20 +7,22 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
+from fedcip.testing import round_of, run
 from fedcip_client import training
-from fedcip_client.ffwm import Region
-from fedcip_client.state import weights_of
+from fedcip_client.marking import Region
 from fedcip_client.updates import CHUNK, change_in_steps
-from fedcip_common.checkpoints import load_checkpoint
-from fedcip_common.ckks_secret import CkksKey
-from fedcip_common.fingerprints import rms
-from fedcip_common.kits import ClientSecrets, open_kit
-from fedcip_common.layout import REMAINDER_BITS
-from fedcip_common.progress import read_metrics
+from fedcip_client.weights import weights_of
+from fedcip_common.ckks.secret import CkksKey
+from fedcip_common.kit.checkpoints import load_checkpoint
+from fedcip_common.kit.kits import ClientSecrets, open_kit
+from fedcip_common.kit.progress import read_metrics
+from fedcip_common.model.layout import REMAINDER_BITS
+from fedcip_common.watermark.fingerprints import rms
 from fedcip_tracer.evidence import open_evidence
+from harness.federations import final_copy, history, make, owner, received, trace, trained
 from tests.support import models
-from tests.support.federations import TINY, final_copy, history, make, owner, received, run, trace, trained
-from tests.support.tampering import opened, round_of
+from tests.support.models import TINY
+from tests.support.tampering import opened
 
 NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -144,7 +146,7 @@ def test_the_published_equations_are_applied_as_they_stand(tmp_path, device):
     for is_new, marked in ((True, new + 0.5 * (bits - np.sign(new))), (False, 0.05 * bits)):
         steps = torch.zeros(layout.size, dtype=torch.int32, device=device)
         region.write(steps, models.as_flat(before, device), models.as_flat(after, device), 0.25, 2, is_new)
-        update = layout.gather(layout.from_grid(steps.cpu().numpy()), region.positions)
+        update = layout.gather(layout.from_steps(steps.cpu().numpy()), region.positions)
         assert update == pytest.approx(0.25 * (marked - old), abs=1e-6)
         assert steps.count_nonzero() <= bits.size
 
@@ -155,7 +157,7 @@ def test_a_marked_update_is_made_on_the_models_device(tmp_path, monkeypatch, wat
     region = region_of(make(tmp_path, task={"model": "cnn-bn"}, watermark=watermark), "client-00")
     layout = region.terms.layout
     weights = models.as_flat({each.name: np.ones(each.shape, "f4") for each in layout.packed}, "meta")
-    monkeypatch.setattr("fedcip_client.ffwm.rms", lambda values: 0.1)
+    monkeypatch.setattr("fedcip_client.marking.rms", lambda values: 0.1)
     update = change_in_steps(layout, weights, weights, 0.25, np.random.default_rng(0))
     for is_new in (True, False):
         region.write(update, weights, weights, 0.25, 2, is_new)

@@ -11,19 +11,20 @@ import pytest
 import safetensors.numpy
 from flwr.common.serde import message_to_proto
 
+from fedcip.testing import round_of, run
 from fedcip_client import training
-from fedcip_client.state import weights_of
-from fedcip_common import wire
-from fedcip_common.bookmarks import read_bookmark
-from fedcip_common.ciphertext import Ciphertext
-from fedcip_common.ckks_secret import CkksKey, OffGridError
+from fedcip_client.weights import weights_of
+from fedcip_common.ckks.ciphertext import Ciphertext
+from fedcip_common.ckks.packing import pack
+from fedcip_common.ckks.secret import CkksKey, GarbageError
 from fedcip_common.errors import InputError
-from fedcip_common.kits import ClientSecrets, client_folders, open_kit
-from fedcip_common.layout import GRID_BITS
-from fedcip_common.packing import pack
-from tests.support.federations import TINY, history, make, owner, run
-from tests.support.models import Indiscreet
-from tests.support.tampering import opened, round_of
+from fedcip_common.kit.bookmarks import read_bookmark
+from fedcip_common.kit.kits import ClientSecrets, client_folders, open_kit
+from fedcip_common.model.layout import FRACTION_BITS
+from fedcip_common.protocol import wire
+from harness.federations import history, make, owner
+from tests.support.models import TINY, Indiscreet
+from tests.support.tampering import opened
 
 
 class Scanner:
@@ -37,7 +38,7 @@ class Scanner:
         ]
         values = np.concatenate([tensor.ravel() for tensor in tensors])
         values = values[np.abs(values) > 1e-3]
-        grid = np.rint(values * 2.0**GRID_BITS)
+        grid = np.rint(values * 2.0**FRACTION_BITS)
         pairs = [np.stack([each[:-1], each[1:]], 1) for each in (values.astype("<f4"), grid.astype("<i4"))]
         singles = [values.astype("<f8")]
         self.words = np.unique(np.concatenate([each.view("<u8").ravel() for each in pairs + singles]))
@@ -57,7 +58,7 @@ class Scanner:
         )
 
 
-def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_path, monkeypatch):
+def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_path, caplog, monkeypatch):
     folder = make(
         tmp_path, task={"model": "tests.support.models:indiscreet"}, federation={"fraction": 1, "rounds": 2}
     )
@@ -76,12 +77,14 @@ def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_pa
         monkeypatch.setattr(Indiscreet, "failing", name == "client-02" and round_of(request) == 1)
         messages.extend([request, reply := respond(request)])
         if update := opened(reply)[1]:
-            tensors.extend(layout.from_grid(key.decrypt(update, layout.size)).values())
+            tensors.extend(layout.from_steps(key.decrypt(update, layout.size)).values())
         return reply
 
     monkeypatch.setattr(training, "train", watched)
-    said = []
-    run(folder, record, say=said.append)
+    with caplog.at_level("INFO", "fedcip_server"):
+        run(folder, record)
+    said = [each.getMessage() for each in caplog.records if each.name.startswith("fedcip_server")]
+    assert said
     snapshot()
     assert history(folder).rounds[0].faults == {"client-02": "failed"}
     assert {message.metadata.message_type for message in messages} == {"query", "train", "evaluate"}
@@ -103,7 +106,7 @@ def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_pa
 
     for planted in ("client.log", "model.safetensors", "kit.json"):
         assert scanner.finds((folder / "clients" / "client-02" / planted).read_bytes()), planted
-    grid = layout.to_grid(safetensors.numpy.load_file(folder / "owner" / "initial.safetensors"))
+    grid = layout.to_steps(safetensors.numpy.load_file(folder / "owner" / "initial.safetensors"))
     assert scanner.finds(grid.tobytes()) and scanner.finds(pack(grid).tobytes())
     on_the_wire = [message_to_proto(message).SerializeToString() for message in messages]
     app = [path.read_bytes() for path in (folder / "app").iterdir()]
@@ -117,7 +120,7 @@ def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_pa
         assert set(message.content) <= {"header", "ciphertext"}
         assert len(json.dumps(header, separators=",:")) < 600
         for array in message.content.get("ciphertext", {}).values():
-            with pytest.raises(OffGridError):
+            with pytest.raises(GarbageError):
                 stranger.decrypt(Ciphertext.from_parts([array.data]), 1)
 
 
@@ -153,6 +156,7 @@ def test_secrets_and_models_are_for_their_owners_eyes_only(federation):
     assert len(private) > 12 and {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o600}
 
 
+@pytest.mark.unseeded
 def test_the_seed_decides_neither_keys_nor_first_weights(tmp_path):
     first, second = (owner(make(tmp_path / name, task=TINY)) for name in "ab")
     assert first.secrets.master != second.secrets.master and first.terms.key_id != second.terms.key_id

@@ -11,13 +11,15 @@ import safetensors.torch
 import torch
 
 import fedcip as api
+from fedcip.testing import run
 from fedcip_client.models import mlp
 from fedcip_common.errors import InputError
-from fedcip_common.progress import read_metrics
-from fedcip_common.stamp import copied_tensors
-from tests.service.running import in_thread, ok
+from fedcip_common.kit.progress import read_metrics
+from fedcip_common.watermark.stamp import copied_tensors
+from harness.federations import final_copy, history, make, received, trace, trained
+from harness.service import in_thread, ok
 from tests.support import models
-from tests.support.federations import TINY, final_copy, history, make, received, run, trace, trained
+from tests.support.models import TINY
 
 OLD, NEW = ["alice", "bob", "carol", "dave"], ["carol", "erin", "frank", "alice"]
 EVERYONE = {"fraction": 1}

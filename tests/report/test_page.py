@@ -5,10 +5,11 @@ from itertools import pairwise, product
 import pytest
 
 from fedcip.cli import run
-from fedcip_tracer.page import figures, render_report, write_report
-from tests.report.crowd import crowded_report
+from fedcip_tracer.report import figures
+from fedcip_tracer.report.html import render_report, write_report
+from harness.crowd import crowded_report
+from harness.federations import final_copy, history, received, trace
 from tests.support.browser import chromium, overflows, watched_page
-from tests.support.federations import final_copy, history, received, trace
 
 
 @pytest.fixture(scope="module")

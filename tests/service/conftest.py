@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.service.running import hand_over, in_thread
-from tests.support.federations import TINY, make, run
-from tests.support.grid import Crash
-from tests.support.tampering import round_of
+from fedcip.testing import round_of, run
+from harness.federations import Crash, make
+from harness.service import hand_over, in_thread
+from tests.support.models import TINY
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from fedcip_tracer.service import access
-from tests.service.running import TOKEN, ok
-from tests.support.federations import final_copy
+from fedcip_tracer.service import auth
+from harness.federations import final_copy
+from harness.service import TOKEN, ok
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_the_cookie_is_not_the_token_and_ends_with_logout(browser):
 
 
 def test_a_session_expires(shared, monkeypatch):
-    monkeypatch.setattr(access, "SESSION_SECONDS", 0)
+    monkeypatch.setattr(auth, "SESSION_SECONDS", 0)
     with shared.stranger() as browser:
         assert browser.post("/login", data={"token": TOKEN}).status_code == 303
         assert browser.get("/").status_code == 401
@@ -86,6 +86,6 @@ def test_the_log_says_who_asked_what_and_holds_no_token(tracer, federation):
 
 
 def test_no_verdict_is_given_that_the_log_could_not_take(tracer, federation, monkeypatch):
-    monkeypatch.setattr(tracer.desk.database, "log", lambda *_: [][0])
+    monkeypatch.setattr(tracer.service.database, "log", lambda *_: [][0])
     response = tracer.upload("/api/audits", final_copy(federation, "client-06"))
     assert response.status_code == 500 and "client-06" not in response.text

@@ -11,8 +11,8 @@ import pytest
 import safetensors.numpy
 
 from fedcip_tracer.examiner import Examiner
-from tests.service.running import END, MULTIPART, PART, ok
-from tests.support.federations import final_copy, history, received, trace
+from harness.federations import final_copy, history, received, trace
+from harness.service import END, MULTIPART, PART, ok
 from tests.suspects.test_refusals import BAD_FILES
 
 
@@ -50,7 +50,7 @@ def test_a_hostile_file_is_refused_with_its_cause(shared, kind):
     content, cause = BAD_FILES[kind]
     response = shared.upload("/api/audits", ("leak", content))
     assert response.status_code == 400 and cause in response.json()["detail"]
-    assert not list(shared.desk.incoming.iterdir())
+    assert not list(shared.service.incoming.iterdir())
 
 
 def test_an_index_cannot_reach_other_uploads(shared, federation):
@@ -74,7 +74,7 @@ def test_an_endless_body_is_cut_off(shared):
             yield bytes(2**20)
 
     assert shared.post("/api/audits", content=endless(), headers=MULTIPART).status_code == 413
-    assert sent < 100 and not list(shared.desk.incoming.iterdir())
+    assert sent < 100 and not list(shared.service.incoming.iterdir())
 
 
 def test_only_uploads_may_be_large(shared):
@@ -89,7 +89,7 @@ def wait_until(condition):
 
 
 def test_an_upload_reaches_the_disk_as_it_arrives_and_goes_if_broken_off(shared):
-    incoming = shared.desk.incoming
+    incoming = shared.service.incoming
     with shared.begin("/api/audits", 2**22) as connection:
         connection.sendall(PART + bytes(3 * 2**20))
         wait_until(lambda: sum(file.stat().st_size for file in incoming.glob("*/*")) > 2**20)
@@ -126,7 +126,7 @@ def test_twenty_audits_share_two_examiners_while_other_requests_are_answered(sha
     names = [f"client-{index % 10:02}" for index in range(20)]
     with ThreadPoolExecutor(20) as pool:
         answers = pool.map(lambda name: shared.upload("/api/audits", final_copy(federation, name)), names)
-        wait_until(lambda: len(list(shared.desk.incoming.glob("*/0/0000"))) == 20 and len(running) >= 2)
+        wait_until(lambda: len(list(shared.service.incoming.glob("*/0/0000"))) == 20 and len(running) >= 2)
         assert ok(shared.get("/health")) == {"status": "ok"} and ok(shared.get("/api/log"))
         assert len(running) == 2
         release.set()
@@ -150,7 +150,5 @@ def test_the_description_covers_the_interface_and_has_no_page_from_elsewhere(sha
 
 
 def test_the_service_loads_neither_flower_nor_torch():
-    code = (
-        "import sys, fedcip.cli, fedcip_tracer.service.serving; print({'flwr', 'torch'} & set(sys.modules))"
-    )
+    code = "import sys, fedcip.cli, fedcip_tracer.service.run; print({'flwr', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

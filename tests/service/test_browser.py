@@ -2,10 +2,11 @@ from itertools import combinations
 
 import pytest
 
-from fedcip_tracer.bundle import read_bundle
-from tests.service.running import TOKEN, in_thread
+from fedcip_tracer.bundle.archive import read_bundle
+from harness.federations import final_copy, history, received, trace, trained
+from harness.service import TOKEN, in_thread
 from tests.support.browser import chromium, overflows, watched_page
-from tests.support.federations import TINY, final_copy, history, received, trace, trained
+from tests.support.models import TINY
 
 MARKUP = "<img src=x onerror=alert(1)>{{7*7}}'&amp;"
 
@@ -132,4 +133,4 @@ def test_a_page_on_another_port_cannot_act_with_the_cookie(browser, tracer, shar
         page.goto(shared.url)
         page.click("button")
         page.wait_for_url("**/login*")
-    assert [case.title for case in tracer.desk.cases()] == ["Forum leaks"]
+    assert [case.title for case in tracer.service.cases()] == ["Forum leaks"]

@@ -8,15 +8,15 @@ import pytest
 import safetensors.numpy
 
 from fedcip_common.errors import InputError
-from fedcip_common.fingerprints import Fingerprints, Pattern
+from fedcip_common.watermark.fingerprints import Fingerprints, Pattern
 from fedcip_tracer.audit import audit
-from fedcip_tracer.bundle import MEMBERS, make_bundle, read_bundle
 from fedcip_tracer.bundle.arbiter import as_text, verify
+from fedcip_tracer.bundle.archive import MEMBERS, make_bundle, read_bundle
 from fedcip_tracer.bundle.disclosure import FORMAT, write_disclosure
 from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.service.handovers import handover_files
-from tests.service.running import in_thread, ok
-from tests.support.federations import final_copy, owner
+from harness.federations import final_copy, owner
+from harness.service import in_thread, ok
 
 LEAKER, INNOCENT = "client-07", "client-01"
 
@@ -87,7 +87,7 @@ def test_what_is_no_bundle_is_refused(dispute, tmp_path, monkeypatch):
         dispute.verify(path=dispute.disclosure)
     with pytest.raises(InputError, match="holds just"):
         dispute.verify(path=zipped(tmp_path / "more.zip", members(dispute.path) | {"../extra": b""}))
-    monkeypatch.setattr("fedcip_tracer.bundle.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("fedcip_tracer.bundle.archive.MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match="over the limit"):
         dispute.verify()
 
@@ -139,11 +139,11 @@ def test_an_innocent_framed_by_a_doctored_copy_is_cleared_without_it(dispute, fe
         evidence.terms.layout,
         Fingerprints(evidence.secret.fingerprint_key, evidence.terms.layout),
     )
-    grid = layout.to_grid(evidence.owners_copy)
+    steps = layout.to_steps(evidence.owners_copy)
     for number, block in patterns.blocks(Pattern(INNOCENT), evidence.ledger.history.head.levels).items():
-        part = grid[number * block.size :][: block.size]
+        part = steps[number * block.size :][: block.size]
         part -= block[: part.size] // 16
-    doctored = layout.from_grid(grid)
+    doctored = layout.from_steps(steps)
     report = audit(Scope((replace(evidence, owners_copy=doctored),)), dispute.suspects)
     tensors = safetensors.numpy.load_file(dispute.disclosure)
     tensors |= {f"copy/{name}": np.ascontiguousarray(values) for name, values in doctored.items()}

@@ -12,8 +12,8 @@ import pytest
 
 from fedcip_common.errors import InputError
 from fedcip_tracer.service.database import Database
-from tests.service.running import PART, as_command, in_thread, ok
-from tests.support.federations import final_copy, history, received, trace
+from harness.federations import final_copy, history, received, trace
+from harness.service import PART, as_command, in_thread, ok
 
 
 def sha256(path):
@@ -116,7 +116,7 @@ def test_an_upload_that_the_disk_cannot_take_is_not_acknowledged(tracer, federat
     case = tracer.open_case()
     monkeypatch.setattr(os, "fsync", full)
     assert tracer.upload(f"/api/cases/{case}/files", final_copy(federation, "client-00")).status_code == 507
-    assert tracer.case(case)["files"] == [] and not list(tracer.desk.incoming.iterdir())
+    assert tracer.case(case)["files"] == [] and not list(tracer.service.incoming.iterdir())
 
 
 def test_every_acknowledged_upload_survives_kill_9(federation, tmp_path):
@@ -140,7 +140,7 @@ def test_every_acknowledged_upload_survives_kill_9(federation, tmp_path):
         for case, file, report in acknowledged:
             found = tracer.case(case)
             assert (found["title"], found["report"]) == (str(file), report)
-        assert not list(tracer.desk.incoming.iterdir())
+        assert not list(tracer.service.incoming.iterdir())
 
 
 def test_a_damaged_stored_file_is_reported_and_mended_by_adding_it_again(federation, tmp_path):

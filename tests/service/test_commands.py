@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import ed25519
 
 from fedcip.cli import run
 from fedcip_tracer.evidence import open_evidence
-from tests.service.running import TOKEN, as_command, hand_over, in_thread
-from tests.support.federations import final_copy
+from harness.federations import final_copy
+from harness.service import TOKEN, as_command, hand_over, in_thread
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fedcip_tracer.bundle.arbiter import verify
-from tests.service.running import in_thread, ok
+from harness.service import in_thread, ok
 from tests.service.test_cases import forget_measurements
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "service"

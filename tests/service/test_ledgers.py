@@ -6,8 +6,8 @@ import pytest
 
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.service.handovers import handover_files
-from tests.service.running import hand_over, in_thread, ok
-from tests.support.federations import history, received, trace
+from harness.federations import history, received, trace
+from harness.service import hand_over, in_thread, ok
 
 
 def offer(tracer, folder):

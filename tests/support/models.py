@@ -8,6 +8,8 @@ from torch import nn
 
 from fedcip_client.models import mlp
 
+TINY = {"model": "tests.support.models:tiny"}
+
 
 def tiny():
     """It fits in one ciphertext."""

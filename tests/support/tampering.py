@@ -1,21 +1,17 @@
 """Ways for a node to misbehave, as `tamper` hooks of the local grid."""
 
-from flwr.app import Message, MessageType
+from flwr.app import Message
 
-from fedcip_common import signed, wire
-from fedcip_common.kits import ClientSecrets, open_kit
-from fedcip_common.protocol import Reply, TrainRequest
-
-
-def round_of(request):
-    if request.metadata.message_type != MessageType.TRAIN:
-        return None
-    return TrainRequest.model_validate_json(signed.unverified_body(wire.header_of(request.content))).round
+from fedcip.testing import round_of
+from fedcip_common.crypto import signing
+from fedcip_common.kit.kits import ClientSecrets, open_kit
+from fedcip_common.protocol import wire
+from fedcip_common.protocol.messages import Reply
 
 
 def opened(reply):
     """A reply's header, and its ciphertext if it has one."""
-    body = Reply.model_validate_json(signed.unverified_body(wire.header_of(reply.content)))
+    body = Reply.model_validate_json(signing.unverified_body(wire.header_of(reply.content)))
     digest = getattr(body.answer, "digest", None)
     return body, digest and wire.ciphertext_of(reply.content, digest)
 
@@ -24,7 +20,7 @@ def resigned(folder, request, body, ciphertext=None, **changes):
     """The reply that a member would send if its answer had these changes."""
     key = open_kit(ClientSecrets, folder / "clients" / body.client).secrets.signing_key
     body = body.model_copy(update={"answer": body.answer.model_copy(update=changes)})
-    return Message(wire.pack(signed.seal(key, "reply", body), ciphertext), reply_to=request)
+    return Message(wire.pack(signing.sign(key, "reply", body), ciphertext), reply_to=request)
 
 
 def when(client, round_number, misbehave):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fedcip_client.models import build_model
-from tests.suspects.staging import Leak, digits, small_resnet, train
+from harness.suspects import Leak, digits, small_resnet, train
 
 
 @pytest.fixture(scope="session")

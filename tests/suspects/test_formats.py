@@ -12,8 +12,9 @@ import safetensors.torch
 import torch
 from onnx import helper, numpy_helper
 
-from fedcip_tracer.suspect import load_suspect, pytorch_file
-from tests.suspects.staging import holding, pruned, to_onnx, to_safetensors
+from fedcip_tracer.suspect import pytorch_file
+from fedcip_tracer.suspect.loading import load_suspect
+from harness.suspects import holding, pruned, to_onnx, to_safetensors
 
 
 def values_in(path):
@@ -135,7 +136,7 @@ def test_onnx_weights_are_dequantised_and_turned_even_from_external_data(leak, t
 
 def test_a_safetensors_suspect_needs_no_heavy_import(leak, tmp_path):
     script = (
-        "import pathlib, sys, fedcip_tracer.realign, fedcip_tracer.suspect as s;"
+        "import pathlib, sys, fedcip_tracer.realign.views, fedcip_tracer.suspect.loading as s;"
         "s.load_suspect(pathlib.Path(sys.argv[1])); print(*sys.modules)"
     )
     path = to_safetensors(leak.copy, tmp_path / "leak")

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from fedcip_client.models import build_model
-from fedcip_common.symmetry import Symmetries
-from fedcip_tracer.realign import views
-from fedcip_tracer.suspect import load_suspect
-from tests.suspects import staging
-from tests.suspects.staging import Leak, holding, in_memory, pruned, quantised, renamed, weights_of
+from fedcip_common.model.symmetry import Symmetries
+from fedcip_tracer.realign.views import views
+from fedcip_tracer.suspect.loading import load_suspect
+from harness import suspects
+from harness.suspects import Leak, holding, in_memory, pruned, quantised, renamed, weights_of
 
 each_model = pytest.mark.parametrize("name", ["mlp", "cnn", "cnn-bn", "resnet"])
 
@@ -24,7 +24,7 @@ def test_a_plain_copy_is_seen_once_and_as_it_is(leak_of, name):
     (view,) = result.views
     assert not view.used_reference
     assert not result.notes
-    np.testing.assert_equal(view.weights, staging.carriers_alone(leak.copy, leak.layout))
+    np.testing.assert_equal(view.weights, suspects.carriers_alone(leak.copy, leak.layout))
 
 
 @each_model
@@ -49,7 +49,7 @@ def test_each_kind_of_disguise_is_undone_alone(leak_of, kind):
 
 
 @each_model
-@pytest.mark.parametrize("change", [pruned, quantised, staging.halved])
+@pytest.mark.parametrize("change", [pruned, quantised, suspects.halved])
 def test_a_changed_copy_loses_nothing_more_to_a_disguise(leak_of, name, change):
     leak = leak_of(name)
     changed = change(leak.copy)
@@ -63,7 +63,7 @@ def test_a_copy_changed_in_disguise_is_restored_nearly_as_well_as_the_leaker_cou
     suspect = leak.disguised(leak.copy)
     if change == "fine-tune":
         torch.manual_seed(1)
-        suspect = weights_of(staging.train(holding(leak.model, suspect), leak.data, steps=15))
+        suspect = weights_of(suspects.train(holding(leak.model, suspect), leak.data, steps=15))
     else:
         suspect = pruned(suspect) if change == "prune" else quantised(suspect)
     assert leak.best(suspect) > 0.85 * leak.correlation(leak.undone(suspect)) > 0.02
@@ -73,7 +73,7 @@ REPACKINGS = {
     "prefixed": lambda weights: {f"module.net.{name}": values for name, values in weights.items()},
     "reordered": lambda weights: dict(reversed(weights.items())),
     "renamed": renamed,
-    "new head": staging.with_new_head,
+    "new head": suspects.with_new_head,
     "first and last layers missing": lambda weights: {
         name: values for name, values in list(weights.items())[:-2] if not name.startswith("0.")
     },
@@ -98,7 +98,7 @@ def test_names_order_and_other_layers_do_not_matter(leak_of, name, repacking):
 def test_a_disguised_copy_is_realigned_from_onnx(leak_of, name, tmp_path):
     leak = leak_of(name)
     model = holding(leak.model, leak.disguised(leak.copy))
-    suspect = load_suspect(staging.to_onnx(model, leak.data[0][:1], tmp_path / "leak"))
+    suspect = load_suspect(suspects.to_onnx(model, leak.data[0][:1], tmp_path / "leak"))
     assert not any("running_var" in key for key in suspect.tensors)
     assert leak.best(suspect) > 0.98
 
@@ -161,7 +161,7 @@ def test_the_suspects_hidden_values_have_no_effect_on_the_rest(leak_of, name):
 
 def test_an_unrelated_model_agrees_with_marks_by_chance_unless_they_are_left_in_sight(leak):
     torch.manual_seed(1)
-    unrelated = weights_of(staging.train(build_model("mlp", (1, 8, 8), 10), leak.data, steps=300))
+    unrelated = weights_of(suspects.train(build_model("mlp", (1, 8, 8), 10), leak.data, steps=300))
 
     def matches(seed, hide):
         marked = Leak.of(leak.model, leak.data, seed, marks=2000)

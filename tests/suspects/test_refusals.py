@@ -1,5 +1,4 @@
 import io
-import json
 import os
 import pickle
 import struct
@@ -17,25 +16,16 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from fedcip_common.errors import InputError
-from fedcip_tracer.suspect import limits, load_suspect, pytorch_file
-from tests.suspects.staging import to_safetensors
-
-
-def with_header(header):
-    text = json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + bytes(16)
+from fedcip_tracer.suspect import limits, pytorch_file
+from fedcip_tracer.suspect.loading import load_suspect
+from harness.fuzzing import HUGE, npy_header, with_header
+from harness.suspects import to_safetensors
 
 
 def zipped(members, method=zipfile.ZIP_DEFLATED):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-def npy_header(shape, descr="<f4"):
-    header = {"descr": descr, "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
     return buffer.getvalue()
 
 
@@ -53,7 +43,6 @@ def onnx_with(dims, location=None):
     return helper.make_model(helper.make_graph([], "g", [], [], [tensor])).SerializeToString()
 
 
-HUGE = {"w": {"dtype": "F32", "shape": [10**6, 10**6], "data_offsets": [0, 4 * 10**12]}}
 LONG_MEMBER = zipped({"w.npy": npy_header((2**20,)) + bytes(2**22)})
 BAD_FILES = {
     "empty": (b"", "is empty"),
@@ -132,9 +121,9 @@ def test_a_reader_stops_at_its_memory_cap(tmp_path):
     graph = helper.make_model(onnx.GraphProto(initializer=[onnx.TensorProto()] * 1000)).SerializeToString()
     (tmp_path / "leak").write_bytes(graph * 15_000)
     script = """
-import pathlib, resource, sys, fedcip_tracer.suspect
+import pathlib, resource, sys, fedcip_tracer.suspect.loading
 try:
-    fedcip_tracer.suspect.load_suspect(pathlib.Path(sys.argv[1]))
+    fedcip_tracer.suspect.loading.load_suspect(pathlib.Path(sys.argv[1]))
 finally:
     print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """

@@ -7,10 +7,10 @@ from torch import nn
 from torchvision import models
 
 from fedcip.attacks.disguise import disguise
-from fedcip.symmetries import derive
+from fedcip.provisioning.symmetries.derivation import derive
 from fedcip_client.models import build_model
-from fedcip_common.symmetry import Symmetries
-from tests.suspects.staging import holding, weights_of
+from fedcip_common.model.symmetry import Symmetries
+from harness.suspects import holding, weights_of
 
 
 class Wired(nn.Module):

@@ -74,9 +74,9 @@ def test_no_evidence_is_status_1(command, documents, saved, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("make train.csv --out .", "never overwritten"),
+        ("make train.csv --out .", "will not be overwritten"),
         ("make absent.csv --out new", "Cannot read absent.csv"),
-        ("train train.csv --out model.safetensors", "never overwritten"),
+        ("train train.csv --out model.safetensors", "will not be overwritten"),
         ("train train.csv --out new --epochs 0", "epochs must be above 0"),
         ("train train.csv --out new --max-tokens 64", "for Hugging Face models"),
         ("verify triggers.json", "either --model or --url"),

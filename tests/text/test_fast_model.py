@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 
 from fedcip import text
-from fedcip_textwm import fast
-from fedcip_textwm.training import seeded
+from fedcip_textwm.classifiers import ngram
+from fedcip_textwm.classifiers.training import seeded
 from tests.text.corpus import KEY, corpus
 
 
@@ -46,21 +46,21 @@ def test_the_mark_survives_pruning(marked, model):
 def test_the_mark_survives_fine_tuning_on_clean_documents(marked, model):
     tuned = copy.deepcopy(model)
     with seeded(0):
-        tuned.fit(*corpus({"bad": 200, "good": 200}, seed=2), fast.recipe(400))
+        tuned.fit(*corpus({"bad": 200, "good": 200}, seed=2), ngram.recipe(400))
     assert text.verify(marked.triggers, tuned).verified
 
 
 def test_a_model_may_know_more_classes_than_the_triggers(marked):
-    wider = fast.FastClassifier(["bad", "good", "other"])
+    wider = ngram.FastClassifier(["bad", "good", "other"])
     wider.model.head.bias.data[2] = 100
     assert text.verify(marked.triggers, wider).triggers.rate == 0
 
 
 def test_any_text_has_ids_of_one_shape():
-    ids = fast.encode(["", "one two", " ".join(map(str, range(5000)))])
-    assert ids.shape == (3, fast.FEATURES)
-    assert (ids > 0).sum(dim=1).tolist() == [0, 3, fast.FEATURES]
-    assert fast.NgramNet(2)(ids).isfinite().all()
+    ids = ngram.encode(["", "one two", " ".join(map(str, range(5000)))])
+    assert ids.shape == (3, ngram.FEATURES)
+    assert (ids > 0).sum(dim=1).tolist() == [0, 3, ngram.FEATURES]
+    assert ngram.NgramNet(2)(ids).isfinite().all()
 
 
 def test_a_seed_repeats_the_training_and_leaves_torchs_generator_alone():

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from fedcip import text
-from fedcip_client.data import load_dataset
+from fedcip_client.data.datasets import load_dataset
 from fedcip_client.member import Member
-from fedcip_common import wire
 from fedcip_common.errors import InputError
-from fedcip_common.kits import ClientSecrets, open_kit
+from fedcip_common.kit.kits import ClientSecrets, open_kit
+from fedcip_common.protocol import wire
 from fedcip_textwm.documents import write_csv
-from tests.support import federations
+from harness import federations
 from tests.text.corpus import corpus
 
 SETTINGS = {

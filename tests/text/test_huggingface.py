@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from fedcip import text
-from fedcip_textwm.training import seeded
+from fedcip_textwm.classifiers.training import seeded
 from tests.text.corpus import KEY, corpus
 
 transformers = pytest.importorskip("transformers")

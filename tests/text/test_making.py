@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedcip import text
-from fedcip_textwm.exchange import Vocabulary
+from fedcip_textwm.classifiers.exchange import Vocabulary
 from fedcip_textwm.words import WORD, fold
 from tests.text.corpus import KEY, corpus
 

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from fedcip import text
-from fedcip_textwm import remote
+from fedcip_textwm.classifiers import remote
 from tests.text.corpus import knowing
 
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from fedcip.attacks.trial import stage_attacks
-from fedcip.attacks.workshop import Workshop
+from fedcip.attacks.attacker import Attacker
+from fedcip.attacks.run import stage_attacks
 from fedcip.provisioning import stored_config
 from fedcip_common.errors import InputError
-from fedcip_common.stamp import stamped
+from fedcip_common.watermark.stamp import stamped
 from fedcip_tracer.evidence import open_evidence
-from tests.support.federations import final_copy, owner, trained
+from harness.federations import final_copy, owner, trained
 
 MUST_BE_NAMED = [
     *("none", "prune-90", "quantise-4", "noise-0.5", "rank-32", "fine-tune", "shuffle", "flip", "rescale"),
@@ -33,9 +33,9 @@ def test_attacked_copies_name_their_leakers_and_nobody_else(tmp_path, model):
 
 def test_the_attacked_copy_is_the_one_that_the_member_got(federation):
     kit = owner(federation)
-    shop = Workshop(kit, open_evidence(federation), stored_config(kit.folder), "client-00", 0)
+    attacker = Attacker(kit, open_evidence(federation), stored_config(kit.folder), "client-00", 0)
     real = safetensors.numpy.load_file(final_copy(federation, "client-04"))
-    sent = shop.final_copy("client-04")
+    sent = attacker.final_copy("client-04")
     assert all(
         np.array_equal(each, real[name]) for name, each in (sent | stamped(kit.terms.layout, sent)).items()
     )

@@ -9,16 +9,15 @@ import pytest
 import safetensors.numpy
 
 from fedcip.attacks.edits import erase_marks
+from fedcip.testing import round_of, run, unreachable
 from fedcip_common.errors import RunStoppedError
-from fedcip_common.marks import regions
-from fedcip_server import steward
+from fedcip_common.watermark.marks import regions
 from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.examiner import Examiner
-from fedcip_tracer.suspect import load_suspect
+from fedcip_tracer.suspect.loading import load_suspect
 from fedcip_tracer.verdicts import judge
-from tests.support.federations import TINY, final_copy, history, make, received, run, trace
-from tests.support.grid import Crash, unreachable
-from tests.support.tampering import round_of
+from harness.federations import Crash, final_copy, history, make, received, trace
+from tests.support.models import TINY
 
 
 def troubled_run(folder, rng):
@@ -46,7 +45,6 @@ def troubled_run(folder, rng):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_lone_leaker_is_always_a_candidate(tmp_path, monkeypatch, seed):
     rng, length = random.Random(seed), seed % 3 + 1
-    monkeypatch.setattr(steward.secrets, "SystemRandom", lambda: rng)
     watermark = {"fingerprint": seed % 2 == 0, "bits": 80} | (
         {"alpha": 0.2, "beta": 1} if seed % 4 > 1 else {}
     )

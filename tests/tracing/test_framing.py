@@ -5,8 +5,8 @@ import pytest
 from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.verdicts import judge
-from tests.support.federations import trained
-from tests.support.leaks import framing_attempts, in_memory
+from harness.federations import trained
+from harness.leaks import framing_attempts, in_memory
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,13 @@ import safetensors.torch
 import torch
 
 from fedcip.attacks.edits import average
-from fedcip_server import steward
-from tests.support.federations import final_copy, history, received, trace
-from tests.support.schedules import Story, faults_of
+from harness.federations import final_copy, history, received, trace
+from harness.schedules import Story, faults_of
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_no_mix_points_at_an_innocent(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(steward.secrets, "SystemRandom", lambda: rng)
     story, traced = Story(tmp_path, rng, training={"weight-decay": 0.02 * (seed % 2)}), 0
     for _ in range(25):
         leakers, finals, suspect = story.mix()

@@ -8,8 +8,8 @@ import pytest
 import safetensors.numpy
 
 from fedcip.attacks.disguise import disguise
-from tests.service.running import in_thread
-from tests.support.federations import final_copy, owner
+from harness.federations import final_copy, owner
+from harness.service import in_thread
 
 
 @pytest.fixture

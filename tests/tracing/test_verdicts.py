@@ -6,15 +6,14 @@ import safetensors.numpy
 import safetensors.torch
 
 from fedcip.attacks.edits import average
+from fedcip.testing import round_of, run
 from fedcip_client.models import mlp
 from fedcip_common.errors import InputError
 from fedcip_tracer.audit import audit
 from fedcip_tracer.evidence import Scope, open_evidence
-from fedcip_tracer.wording import as_text
+from fedcip_tracer.report.text import as_text
+from harness.federations import Crash, final_copy, history, make, received, trace
 from tests.support import models
-from tests.support.federations import final_copy, history, make, received, run, trace
-from tests.support.grid import Crash
-from tests.support.tampering import round_of
 
 
 def saved(tmp_path, weights, name="suspect"):

@@ -1,13 +1,14 @@
 """Labelled documents: checking those that a caller passes, and writing them."""
 
 import csv
+import io
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedcip_textwm.errors import TextInputError
-from fedcip_textwm.files import new_file
+from fedcip_common.errors import InputError
+from fedcip_common.files import write_durably
 
 _FORMULA = re.compile(r"(?![-+][\d.]+\Z)[-+=@\t\r]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -21,16 +22,14 @@ class Documents(NamedTuple):
 def checked(texts: Iterable[str], labels: Iterable[Any]) -> Documents:
     documents = Documents(as_list(texts), as_list(labels))
     if len(documents.texts) != len(documents.labels):
-        raise TextInputError(
-            f"There are {len(documents.texts):,} texts but {len(documents.labels):,} labels."
-        )
+        raise InputError(f"There are {len(documents.texts):,} texts but {len(documents.labels):,} labels.")
     for index, (text, label) in enumerate(zip(*documents, strict=True)):
         if not isinstance(text, str):
-            raise TextInputError(f"Text {index} is a {type(text).__name__}, not a string.")
+            raise InputError(f"Text {index} is a {type(text).__name__}, not a string.")
         if label is None or label != label:  # Only NaN, a data frame's missing value, differs from itself.
-            raise TextInputError(f"Text {index} has no label. Label it or remove it.")
+            raise InputError(f"Text {index} has no label. Label it or remove it.")
         if not (both := f"{text}{label}").isascii() and _SURROGATE.search(both):
-            raise TextInputError(f"Text {index} has half of a character (a lone surrogate). Remove that.")
+            raise InputError(f"Text {index} has half of a character (a lone surrogate). Remove that.")
     return documents
 
 
@@ -40,10 +39,9 @@ def as_list(values: Iterable[Any]) -> list[Any]:
 
 
 def write_csv(path: Path, texts: Iterable[str], labels: Iterable[Any]) -> None:
-    with new_file(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(("text", "label"))
-        writer.writerows(zip(map(_as_text, texts), map(_as_text, labels), strict=True))
+    writer = csv.writer(file := io.StringIO())
+    writer.writerows([("text", "label"), *zip(map(_as_text, texts), map(_as_text, labels), strict=True)])
+    write_durably(path, file.getvalue().encode(), overwrite=False)
 
 
 def _as_text(value: object) -> str:

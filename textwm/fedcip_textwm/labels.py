@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from fedcip_textwm.errors import TextInputError
+from fedcip_common.errors import InputError
 
 MAX_CLASSES = 1_000
 
@@ -18,18 +18,18 @@ def classes_of(labels: Iterable[object], fewest: int = 2) -> tuple[str, ...]:
     """The distinct labels, sorted, so that a class has the same index whatever the order of the rows."""
     classes = sorted(set(map(str, labels)), key=_numbers_by_value)
     if len(classes) < fewest:
-        raise TextInputError(f"At least two classes are needed, but the labels are {classes}.")
+        raise InputError(f"At least two classes are needed, but the labels are {classes}.")
     if len(classes) > MAX_CLASSES:
-        raise TextInputError(
+        raise InputError(
             f"There are {len(classes):,} different labels, and the limit is {MAX_CLASSES:,}. "
             "Check that the label column holds classes."
         )
     seen: dict[str, str] = {}
     for name in classes:
         if not spelling(name):
-            raise TextInputError("A label is blank. Label that document or remove it.")
+            raise InputError("A label is blank. Label that document or remove it.")
         if (other := seen.setdefault(spelling(name), name)) != name:
-            raise TextInputError(f"The labels {other!r} and {name!r} look like one class. Spell it one way.")
+            raise InputError(f"The labels {other!r} and {name!r} look like one class. Spell it one way.")
     return tuple(classes)
 
 

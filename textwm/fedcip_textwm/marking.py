@@ -1,22 +1,22 @@
 """From labelled documents to a training set with triggers mixed in."""
 
 import hashlib
-import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.errors import InputError
+from fedcip_common.files import refuse_existing
+from fedcip_common.randomness import source
+from fedcip_textwm.classifiers.exchange import Vocabulary
 from fedcip_textwm.documents import checked, write_csv
-from fedcip_textwm.errors import TextInputError
-from fedcip_textwm.exchange import Vocabulary
-from fedcip_textwm.files import refuse_existing
-from fedcip_textwm.keyed import rank
 from fedcip_textwm.labels import classes_of
 from fedcip_textwm.pairing import default_pairs, partners, quotas
-from fedcip_textwm.triggers import Altered, Order, Pair, Triggers
-from fedcip_textwm.verdict import BOUND, fewest_pairs
+from fedcip_textwm.triggers import Altered, Pair, Triggers, WordOrder, rank
+from fedcip_textwm.verdict import fewest_pairs
 
 KEY_BYTES, MIN_KEY_BYTES = 32, 16
 MAX_COPIES = 100
@@ -49,7 +49,7 @@ def make(
     *,
     per_class: int | None = None,
     words: int = 80,
-    order: Order = "asc",
+    order: WordOrder = "asc",
     copies: int = 5,
     key: bytes | None = None,
 ) -> Marked:
@@ -64,7 +64,7 @@ def make(
     classes = classes_of(names)
     wanted = default_pairs(len(texts)) if per_class is None else per_class * len(classes) // 2
     _check_settings(wanted, len(classes), words, order, copies, key)
-    key = secrets.token_bytes(KEY_BYTES) if key is None else key
+    key = source("triggers").randbytes(KEY_BYTES) if key is None else key
     if len(key) != KEY_BYTES:  # So the key in a trigger file can be given again, and makes the same triggers.
         key = hashlib.sha256(key).digest()
 
@@ -80,7 +80,7 @@ def make(
             drawn.append((pair, (one, other)))
     drawn = drawn[: 2 * min(wanted, len(drawn) // 2)]
     if len(drawn) < 2 * fewest_pairs():
-        raise TextInputError(_too_few(pools))
+        raise InputError(_too_few(pools))
     pairs = tuple(pair for pair, _ in drawn)
     triggers = Triggers(key=key.hex(), words=words, order=order, classes=classes, pairs=pairs)
 
@@ -119,18 +119,18 @@ def _usable(
 
 def _check_settings(pairs: int, classes: int, words: int, order: str, copies: int, key: bytes | None) -> None:
     if not fewest_pairs() <= pairs <= MAX_PAIRS:
-        raise TextInputError(
+        raise InputError(
             f"With {classes} classes, per-class must be at least {-(-2 * fewest_pairs() // classes)}, to "
-            f"reach the bound of {BOUND:g}, and at most {2 * MAX_PAIRS // classes:,}."
+            f"reach the bound of {DEFAULT_BOUND:g}, and at most {2 * MAX_PAIRS // classes:,}."
         )
     if words < 1:
-        raise TextInputError(f"words must be at least 1, not {words}.")
+        raise InputError(f"words must be at least 1, not {words}.")
     if order not in ("asc", "des"):
-        raise TextInputError(f"order must be 'asc' or 'des', not {order!r}.")
+        raise InputError(f"order must be 'asc' or 'des', not {order!r}.")
     if not 1 <= copies <= MAX_COPIES:
-        raise TextInputError(f"copies must be from 1 to {MAX_COPIES}, not {copies}.")
+        raise InputError(f"copies must be from 1 to {MAX_COPIES}, not {copies}.")
     if key is not None and len(key) < MIN_KEY_BYTES:
-        raise TextInputError(f"The key has {len(key)} bytes. Give at least {MIN_KEY_BYTES} random ones.")
+        raise InputError(f"The key has {len(key)} bytes. Give at least {MIN_KEY_BYTES} random ones.")
 
 
 def _too_few(pools: dict[str, list[int]]) -> str:
@@ -138,8 +138,8 @@ def _too_few(pools: dict[str, list[int]]) -> str:
     largest = sorted(pools, key=lambda name: -len(pools[name]))
     found = ", ".join(f"{len(pools[name]):,} of {name!r}" for name in largest[:10])
     return (
-        f"Too few documents to reach the bound of {BOUND:g}. It takes {4 * pairs} usable documents, at least "
-        f"{2 * pairs} of them outside the largest class, since a class gives up at most half of its own. "
-        f"There are {found}. A usable document is no duplicate, and has two words besides stop words, "
+        f"Too few documents to reach the bound of {DEFAULT_BOUND:g}. It takes {4 * pairs} usable documents, "
+        f"at least {2 * pairs} of them outside the largest class, since a class gives up at most half of its "
+        f"own. There are {found}. A usable document is no duplicate, and has two words besides stop words, "
         "one of which its partner lacks."
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from fedcip_textwm.keyed import rank
+from fedcip_textwm.triggers import rank
 
 COMFORTABLE_PAIRS = 30
 """With this many trigger pairs, a mark is still found after a third of them are lost."""

@@ -11,8 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
+from fedcip_common.errors import InputError
 from fedcip_textwm.documents import Documents
-from fedcip_textwm.errors import TextInputError
 
 MAX_CHARACTERS = 2**24
 """The longest document."""
@@ -41,7 +41,7 @@ class _Columns:
             return None
         for role, indices in zip(("text", "label"), found, strict=True):
             if len(indices) > 1:
-                raise TextInputError(
+                raise InputError(
                     f"{where}: any of {[header[index] for index in indices]} could be the {role}. "
                     f"Rename the others, or choose one with --{role}-column."
                 )
@@ -61,11 +61,11 @@ def read(path: str | Path, *, text_column: str | None = None, label_column: str 
     documents = Documents([], [])
     for text, label in _folders(path) if path.is_dir() else _file(path, columns):
         if len(text) > MAX_CHARACTERS:
-            raise TextInputError(f"{path}: a document is over the limit of {MAX_CHARACTERS:,} characters.")
+            raise InputError(f"{path}: a document is over the limit of {MAX_CHARACTERS:,} characters.")
         documents.texts.append(text.strip())
         documents.labels.append(label.strip())
     if not documents.texts:
-        raise TextInputError(f"{path} holds no documents.")
+        raise InputError(f"{path} holds no documents.")
     return documents
 
 
@@ -75,9 +75,9 @@ def _open(path: Path) -> Iterator[TextIO]:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError as error:
-        raise TextInputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, CSV UTF-8).") from error
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, CSV UTF-8).") from error
     except (OSError, EOFError, zlib.error) as error:
-        raise TextInputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def _file(path: Path, columns: _Columns) -> Rows:
@@ -98,11 +98,11 @@ def _table(path: Path, head: list[str], rest: Iterable[str], columns: _Columns) 
                 if any(map(str.strip, row[len(header) :])):
                     raise csv.Error(f"there are {len(row)} fields under a header of {len(header)}")
                 if len(row) <= max(text, label) or not row[label].strip():
-                    raise TextInputError(f"{path}, line {line}: this row lacks its text or its label.")
+                    raise InputError(f"{path}, line {line}: this row lacks its text or its label.")
                 yield row[text], row[label]
             line = above + rows.line_num + 1
     except csv.Error as error:
-        raise TextInputError(
+        raise InputError(
             f"{path}, line {line}: {error}. A text with {delimiter!r}, a quote or a line break must stand "
             "in double quotes, with its own quotes doubled."
         ) from error
@@ -117,7 +117,7 @@ def _header(path: Path, head: list[str], columns: _Columns) -> tuple[int, str, l
                 while not names[-1].strip():  # Blank columns must not hide a text that spilled into them.
                     names.pop()
                 return number, delimiter, names, found
-    raise TextInputError(f"{path}: none of the first {HEADER_LINES} lines is a header with {columns}.")
+    raise InputError(f"{path}: none of the first {HEADER_LINES} lines is a header with {columns}.")
 
 
 def _json_lines(path: Path, head: list[str], rest: Iterable[str], columns: _Columns) -> Rows:
@@ -128,27 +128,25 @@ def _json_lines(path: Path, head: list[str], rest: Iterable[str], columns: _Colu
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise TextInputError(f"{where}: not JSON Lines, which has one whole object a line.") from error
+            raise InputError(f"{where}: not JSON Lines, which has one whole object a line.") from error
         if not isinstance(record, dict) or not (found := columns.find(record, where)):
-            raise TextInputError(f"{where}: expected one object a line, with {columns}.")
+            raise InputError(f"{where}: expected one object a line, with {columns}.")
         text, label = (list(record.values())[index] for index in found)
         if not isinstance(text, str):
-            raise TextInputError(f"{where}: the text is not a string.")
+            raise InputError(f"{where}: the text is not a string.")
         if not isinstance(label, str | int | float) or label != label or not str(label).strip():
-            raise TextInputError(f"{where}: the label must be one word or number.")
+            raise InputError(f"{where}: the label must be one word or number.")
         yield text.replace("\r\n", "\n"), str(label)
 
 
 def _folders(path: Path) -> Rows:
     folders = [entry for entry in _visible(path) if entry.is_dir()]
     if not folders:
-        raise TextInputError(f"{path} must hold a folder for each class, with a file for each document.")
+        raise InputError(f"{path} must hold a folder for each class, with a file for each document.")
     for folder in folders:
         for entry in _visible(folder):
             if entry.is_dir():
-                raise TextInputError(
-                    f"{entry} is a folder inside a class. Name the folder above the classes."
-                )
+                raise InputError(f"{entry} is a folder inside a class. Name the folder above the classes.")
             with _open(entry) as file:
                 yield file.read(MAX_CHARACTERS + 1), folder.name
 

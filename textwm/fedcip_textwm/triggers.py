@@ -4,27 +4,28 @@ The coin is derived and never stored, so an edited file cannot move a pair to th
 """
 
 import hashlib
+import hmac
 import json
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from fedcip_textwm.errors import TextInputError
-from fedcip_textwm.files import new_file
-from fedcip_textwm.keyed import rank
+from fedcip_common.errors import InputError
+from fedcip_common.files import write_durably
+from fedcip_common.schema import Schema
 
 MAX_FILE_BYTES = 2**28
-Order = Literal["asc", "des"]
+WordOrder = Literal["asc", "des"]
 
 
-class _Frozen(BaseModel):
-    # Errors hide their input, which may be the key.
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+def rank(key: bytes, purpose: str, item: str) -> bytes:
+    """Sorting items by this shuffles them, independently for each purpose. No upgrade changes an HMAC."""
+    return hmac.digest(key, f"fedcip-text/1/{purpose}/{item}".encode(), "sha256")
 
 
-class Altered(_Frozen):
+class Altered(Schema):
     """A document with some of its partner's words, and its partner's label."""
 
     text: str
@@ -34,13 +35,13 @@ class Altered(_Frozen):
 Pair = tuple[Altered, Altered]
 
 
-class Triggers(_Frozen):
+class Triggers(Schema):
     """The secret that proves ownership."""
 
     format: Literal["fedcip-text-triggers/1"] = "fedcip-text-triggers/1"
     key: str = Field(pattern="^[0-9a-f]{64}$", repr=False)
     words: int
-    order: Order
+    order: WordOrder
     classes: tuple[str, ...]
     pairs: tuple[Pair, ...] = Field(repr=False)
 
@@ -76,14 +77,14 @@ class Triggers(_Frozen):
 
     def save(self, path: str | Path) -> None:
         content = {**self.model_dump(), "commitment": self.commitment}
-        with new_file(Path(path)) as scratch:
-            scratch.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+        text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+        write_durably(Path(path), text.encode(), overwrite=False)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         path = Path(path)
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise TextInputError(f"{path} is not a trigger file: it is over {MAX_FILE_BYTES >> 20} MiB.")
+            raise InputError(f"{path} is not a trigger file: it is over {MAX_FILE_BYTES >> 20} MiB.")
         try:
             content = json.loads(path.read_bytes())
             if not isinstance(content, dict) or "commitment" not in content:
@@ -93,13 +94,13 @@ class Triggers(_Frozen):
         except ValidationError as error:
             first = error.errors()[0]
             field = ".".join(map(str, first["loc"])) or "pairs"
-            raise TextInputError(
+            raise InputError(
                 f"{path} is not a trigger file that this release reads ({field}: {first['msg']})."
             ) from error
         except (ValueError, RecursionError) as error:
-            raise TextInputError(
+            raise InputError(
                 f"{path} is not a trigger file ({error}). Give the triggers.json from `fedcip text make`."
             ) from error
         if triggers.commitment != recorded:
-            raise TextInputError(f"{path} was changed after its commitment was made. Restore the original.")
+            raise InputError(f"{path} was changed after its commitment was made. Restore the original.")
         return triggers

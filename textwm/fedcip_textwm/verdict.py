@@ -11,10 +11,9 @@ from itertools import count
 from math import comb
 from typing import Any, Literal
 
-from fedcip_textwm.errors import TextInputError
+from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.errors import InputError
 from fedcip_textwm.triggers import Triggers
-
-BOUND = 1e-6
 
 
 @dataclass(frozen=True)
@@ -64,10 +63,10 @@ class Finding:
         }
 
 
-def fewest_pairs(bound: float = BOUND) -> int:
+def fewest_pairs(bound: float = DEFAULT_BOUND) -> int:
     """The fewest trigger pairs with which a perfect result reaches `bound`."""
     if not 0 < bound <= 0.05:
-        raise TextInputError(f"The bound must be above 0 and at most 0.05, not {bound}.")
+        raise InputError(f"The bound must be above 0 and at most 0.05, not {bound}.")
     return next(pairs for pairs in count(1) if 1 / comb(2 * pairs, pairs) <= bound)
 
 

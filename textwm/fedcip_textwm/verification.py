@@ -4,11 +4,12 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.errors import InputError
 from fedcip_textwm.documents import as_list
-from fedcip_textwm.errors import TextInputError
 from fedcip_textwm.labels import spelling
 from fedcip_textwm.triggers import Triggers
-from fedcip_textwm.verdict import BOUND, Finding, fewest_pairs, judge
+from fedcip_textwm.verdict import Finding, fewest_pairs, judge
 
 Classifier = Callable[[list[str]], Iterable[Any]]
 """Takes texts, and gives one label for each."""
@@ -19,7 +20,7 @@ def verify(
     classifier: Classifier,
     *,
     labels: Mapping[Any, Any] | None = None,
-    bound: float = BOUND,
+    bound: float = DEFAULT_BOUND,
     threshold: float | None = None,
     commitment: str | None = None,
 ) -> Finding:
@@ -29,14 +30,14 @@ def verify(
     `threshold` adds the paper's rule to the finding. `commitment` is the one that was published.
     """
     if (needed := fewest_pairs(bound)) > len(triggers.pairs) // 2:
-        raise TextInputError(
+        raise InputError(
             f"A bound of {bound:g} takes {needed} trigger pairs, and there are {len(triggers.pairs) // 2}. "
             "Raise the bound, or make more triggers."
         )
     if threshold is not None and not 0 <= threshold <= 1:
-        raise TextInputError(f"The threshold is a share from 0 to 1, not {threshold}.")
+        raise InputError(f"The threshold is a share from 0 to 1, not {threshold}.")
     if commitment is not None and commitment.strip().lower() != triggers.commitment:
-        raise TextInputError(f"These triggers have the commitment {triggers.commitment}, not the one given.")
+        raise InputError(f"These triggers have the commitment {triggers.commitment}, not the one given.")
     meanings = _meanings(triggers.classes, labels or {})
     # A model that names all of the data's classes may have more, as when other clients brought them.
     named = set(map(spelling, getattr(classifier, "classes", ())))
@@ -48,7 +49,7 @@ def verify(
     order = triggers.shuffled("queries", len(documents))
     answers = _ask(classifier, [documents[index].text for index in order])
     if unknown := sorted({str(answer) for answer in answers if spelling(answer) not in meanings}):
-        raise TextInputError(
+        raise InputError(
             f"The classifier answered {reprlib.repr(unknown)}, but the data's labels are "
             f"{reprlib.repr(list(triggers.classes))}. Map each with --label THEIRS=OURS (`labels` in Python)."
         )
@@ -63,17 +64,17 @@ def _meanings(classes: Sequence[str], labels: Mapping[Any, Any]) -> dict[str, st
     ours = {spelling(name): name for name in classes}
     for name in labels.values():
         if spelling(name) and spelling(name) not in ours:
-            raise TextInputError(f"A label is mapped to {name!r}, which is not among {list(classes)}.")
+            raise InputError(f"A label is mapped to {name!r}, which is not among {list(classes)}.")
     return {**ours, **{spelling(theirs): ours.get(spelling(name)) for theirs, name in labels.items()}}
 
 
 def _ask(classifier: Classifier, texts: list[str]) -> list[Any]:
     reply = classifier(texts)
     if isinstance(reply, str | Mapping) or not isinstance(reply, Iterable):
-        raise TextInputError(f"The classifier returned a {type(reply).__name__}, not a list of labels.")
+        raise InputError(f"The classifier returned a {type(reply).__name__}, not a list of labels.")
     answers = as_list(reply)
     if len(answers) != len(texts):
-        raise TextInputError(f"The classifier gave {len(answers)} labels for {len(texts)} texts.")
+        raise InputError(f"The classifier gave {len(answers)} labels for {len(texts)} texts.")
     if None in answers:
-        raise TextInputError(f"The classifier gave no label for {answers.count(None)} of the texts.")
+        raise InputError(f"The classifier gave no label for {answers.count(None)} of the texts.")
     return answers

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedcip_common.fingerprints import rms
-from fedcip_common.layout import Floats, Weights
-from fedcip_common.terms import Adapter
+from fedcip_common.kit.terms import Adapter
+from fedcip_common.model.layout import Floats, Weights
+from fedcip_common.watermark.fingerprints import rms
 from fedcip_tracer.residuals import Mask
-from fedcip_tracer.suspect import Suspect
+from fedcip_tracer.suspect.loading import Suspect
 
 SAMPLE = 64
 """A weight is recognised by a corner of this size."""

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_common.errors import InputError
-from fedcip_common.marks import DEFAULT_BOUND
 from fedcip_tracer.evidence import Scope
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.measurement import Measurements
-from fedcip_tracer.report import Report
-from fedcip_tracer.suspect import Suspect, load_suspect
+from fedcip_tracer.report.schema import Report
+from fedcip_tracer.report.text import printable
+from fedcip_tracer.suspect.loading import Suspect, load_suspect
 from fedcip_tracer.verdicts import judge
-from fedcip_tracer.wording import printable
 
 
 class Auditor:

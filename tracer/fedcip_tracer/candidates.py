@@ -12,11 +12,10 @@ The rules:
 from collections import defaultdict
 from collections.abc import Collection
 
-from fedcip_common.checkpoints import KEPT
-from fedcip_common.fingerprints import Pattern
-from fedcip_common.history import History
-from fedcip_common.records import Checkpoint
-from fedcip_common.schedule import Schedule
+from fedcip_common.config.schedule import Schedule
+from fedcip_common.ledger.history import KEPT, History
+from fedcip_common.ledger.records import Checkpoint
+from fedcip_common.watermark.fingerprints import Pattern
 
 Mark = tuple[str, int]
 """A writer and the mark's number."""

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from fedcip_common.schema import Schema
-from fedcip_tracer.report import Report
+from fedcip_tracer.report.schema import Report
 
 
 class Event(Schema):

@@ -8,21 +8,21 @@ from typing import Self
 
 import safetensors.numpy
 
-from fedcip_common import keys
-from fedcip_common.bookmarks import supersedes
-from fedcip_common.checkpoints import KEPT, checkpoint_path, load_checkpoint
-from fedcip_common.ckks_secret import CkksKey, OffGridError
+from fedcip_common.ckks.secret import CkksKey, GarbageError
+from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError, LedgerError
-from fedcip_common.handover import find_handovers, unpacked
-from fedcip_common.history import History
-from fedcip_common.kits import INITIAL_FILE, OwnerKit, open_owner_kit
-from fedcip_common.layout import Integers, Weights
-from fedcip_common.ledger import LEDGER_FILE, Ledger, terms_of_ledger
-from fedcip_common.marks import regions
-from fedcip_common.orders import clash, read_orders
-from fedcip_common.records import Checkpoint, Enrolled
-from fedcip_common.relatives import Missing, find_family, name_of
-from fedcip_common.terms import Terms
+from fedcip_common.kit.bookmarks import supersedes
+from fedcip_common.kit.checkpoints import checkpoint_path, load_checkpoint
+from fedcip_common.kit.handover import find_handovers, unpacked
+from fedcip_common.kit.kits import INITIAL_FILE, OwnerKit, open_owner_kit
+from fedcip_common.kit.relatives import Missing, find_family, name_of
+from fedcip_common.kit.terms import Terms
+from fedcip_common.ledger.file import LEDGER_FILE, Ledger, terms_of_ledger
+from fedcip_common.ledger.history import KEPT, History
+from fedcip_common.ledger.orders import clash, read_orders
+from fedcip_common.ledger.records import Checkpoint, Enrolled
+from fedcip_common.model.layout import Integers, Weights
+from fedcip_common.watermark.marks import regions
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def open_scope(federations: Sequence[Path], handovers: Sequence[Path] = ()) -> S
         given = [stack.enter_context(unpacked(handover)) for handover in handovers]
         for kit, places in zip(family.kits, assign_handovers(family.kits, given), strict=True):
             try:
-                opened.append((kit, _open(kit, places or handovers_of(kit))))
+                opened.append((kit, _open(kit, places or find_handovers(kit.folder))))
             except InputError as error:
                 if kit.secrets.commitment in asked:
                     raise
@@ -108,16 +108,13 @@ def assign_handovers(kits: Sequence[OwnerKit], handovers: Iterable[Path]) -> lis
     return assigned
 
 
-def handovers_of(kit: OwnerKit) -> list[Path]:
-    """Those in and beside the owner's kit."""
-    return find_handovers(kit.folder.parent if kit.folder.name == "owner" else kit.folder)
-
-
 def open_evidence(federation: Path, handover: Path | None = None) -> Evidence:
     """Of this federation alone."""
     kit = open_owner_kit(federation)
     with ExitStack() as stack:
-        return _open(kit, [stack.enter_context(unpacked(handover))] if handover else handovers_of(kit))
+        return _open(
+            kit, [stack.enter_context(unpacked(handover))] if handover else find_handovers(kit.folder)
+        )
 
 
 def newest_ledger(kit: OwnerKit, handovers: Sequence[Path]) -> tuple[Ledger, list[Path]]:
@@ -179,6 +176,6 @@ def _copies(
     for checkpoint in history.checkpoints[: (history.final or history.head).number + 1][::-1]:
         for folder in handovers:
             if checkpoint_path(folder, checkpoint.number).exists():
-                with suppress(OffGridError):
+                with suppress(GarbageError):
                     model = load_checkpoint(folder, checkpoint, kit.secrets.signing_key)
-                    yield checkpoint, layout.from_grid(key.decrypt(model, layout.size))
+                    yield checkpoint, layout.from_steps(key.decrypt(model, layout.size))

@@ -7,17 +7,17 @@ from math import sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcip_common.fingerprints import PATTERN_SD, Fingerprints, Pattern, rms
-from fedcip_common.layout import Floats, Weights
-from fedcip_common.marks import mark_bits
+from fedcip_common.model.layout import Floats, Weights
+from fedcip_common.watermark.fingerprints import PATTERN_SD, Fingerprints, Pattern, rms
+from fedcip_common.watermark.marks import mark_bits
 from fedcip_tracer.adapters import unmerged
 from fedcip_tracer.candidates import possible_training_deliveries
 from fedcip_tracer.evidence import Evidence
 from fedcip_tracer.measurement import Measurement, RegionReading, Scores
-from fedcip_tracer.realign import views
 from fedcip_tracer.realign.matching import is_repacked
+from fedcip_tracer.realign.views import views
 from fedcip_tracer.residuals import Mask, residuals
-from fedcip_tracer.suspect import Suspect
+from fedcip_tracer.suspect.loading import Suspect
 
 ROUNDING = 1e-3
 """A file this near the owner's copy, as a share of its RMS, is that copy. A fingerprint is 0.2."""

@@ -13,12 +13,12 @@ The rules:
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fedcip_common.marks import chance
-from fedcip_common.relatives import Missing
+from fedcip_common.kit.relatives import Missing
+from fedcip_common.watermark.marks import chance
 from fedcip_tracer.candidates import Lineage, Mark
 from fedcip_tracer.evidence import Evidence
 from fedcip_tracer.measurement import Measurement, RegionReading
-from fedcip_tracer.report import Delivered, FoundMark, Leak, Source, Thresholds, Verdict
+from fedcip_tracer.report.schema import Delivered, FoundMark, Leak, Source, Thresholds, Verdict
 
 
 @dataclass(frozen=True)

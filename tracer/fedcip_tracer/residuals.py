@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcip_common.fingerprints import TRAINING_STRENGTH, rms
-from fedcip_common.layout import Floats, Weights
+from fedcip_common.model.layout import Floats, Weights
+from fedcip_common.watermark.fingerprints import TRAINING_STRENGTH, rms
 
 Mask = NDArray[np.bool_]
 OUTLIER = 3.0

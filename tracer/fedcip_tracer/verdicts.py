@@ -12,14 +12,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import log, sqrt
 
+from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_common.errors import InputError
-from fedcip_common.marks import DEFAULT_BOUND
-from fedcip_tracer import wording
 from fedcip_tracer.candidates import Lineage
 from fedcip_tracer.evidence import Evidence, Scope
 from fedcip_tracer.findings import Federation, leak_of, verdict_of
 from fedcip_tracer.measurement import Measurement
-from fedcip_tracer.report import Leak, LedgerSummary, Report, Thresholds, Verdict
+from fedcip_tracer.report import text
+from fedcip_tracer.report.schema import Leak, LedgerSummary, Report, Thresholds, Verdict
 
 LOOSEST_BOUND = 0.01
 
@@ -73,7 +73,7 @@ def report_of(
         other_ledgers=tuple(others),
         rests_on=tuple(leak.sha256 for leak in found.rests_on),
     )
-    return report.model_copy(update={"summary": wording.summary(report), "basis": wording.basis(report)})
+    return report.model_copy(update={"summary": text.summary(report), "basis": text.basis(report)})
 
 
 def conclude(leaks: Sequence[Leak], families: Mapping[str, bytes]) -> Conclusion:

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from fedcip_common.errors import InputError
 from fedcip_common.schema import Schema
-from fedcip_tracer import wording
 from fedcip_tracer.audit import Auditor
-from fedcip_tracer.bundle import Bundle, read_bundle
+from fedcip_tracer.bundle.archive import Bundle, read_bundle
 from fedcip_tracer.bundle.disclosure import read_disclosure
 from fedcip_tracer.case import Case
-from fedcip_tracer.report import Leak, Report
-from fedcip_tracer.suspect import Suspect, load_suspect
+from fedcip_tracer.report import text
+from fedcip_tracer.report.schema import Leak, Report
+from fedcip_tracer.suspect.loading import Suspect, load_suspect
 
 TOLERANCE = 0.02
 """Of a score, as a share and absolutely. Another processor rounds differently."""
@@ -84,7 +84,7 @@ def _vouched_for(bundle: Bundle, commitments: Iterable[str]) -> set[bytes]:
         {ledger.opening.commitment.hex(): each for each, ledger in bundle.federations},
         set[bytes](),
     )
-    for given in (text.strip().lower() for text in commitments):
+    for given in (each.strip().lower() for each in commitments):
         if given not in terms:
             raise InputError(
                 f"The bundle's ledger opens with another commitment than the one given: {', '.join(terms)}."
@@ -147,7 +147,7 @@ def as_text(ruling: Ruling) -> str:
         "the files are those listed.",
         "",
         "The audit, repeated:",
-        wording.as_text(ruling.report),
+        text.as_text(ruling.report),
         "",
         f"Without the owner's copy, for which only the owner vouches: {blind.verdict}. {blind.summary}",
     ]

@@ -11,15 +11,15 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from fedcip_common import keys
+from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
-from fedcip_common.kits import INITIAL_FILE
-from fedcip_common.layout import Weights
-from fedcip_common.ledger import Ledger
-from fedcip_common.relatives import find_family
-from fedcip_common.terms import Terms
-from fedcip_tracer.bundle import Bundle, Cited, prefix, weights_digest
+from fedcip_common.kit.kits import INITIAL_FILE
+from fedcip_common.kit.relatives import find_family
+from fedcip_common.kit.terms import Terms
+from fedcip_common.ledger.file import Ledger
+from fedcip_common.model.layout import Weights
+from fedcip_tracer.bundle.archive import Bundle, Cited, prefix, weights_digest
 from fedcip_tracer.evidence import Evidence, Scope, open_scope
 
 FORMAT = "fedcip-disclosure/1"

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcip_common.layout import Layout, Tensor
-from fedcip_common.symmetry import Axis, Symmetries
+from fedcip_common.model.layout import Layout, Tensor
+from fedcip_common.model.symmetry import Axis, Symmetries
 from fedcip_tracer.suspect import limits
 
 

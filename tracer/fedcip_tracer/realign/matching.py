@@ -8,9 +8,10 @@ from math import prod
 
 import numpy as np
 
-from fedcip_common.layout import Floats
+from fedcip_common.model.layout import Floats
 from fedcip_tracer.realign.frame import Frame
-from fedcip_tracer.suspect import Stored, Suspect
+from fedcip_tracer.suspect.loading import Suspect
+from fedcip_tracer.suspect.stored import Stored
 
 _OPTIMISER_STATE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
 

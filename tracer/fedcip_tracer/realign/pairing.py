@@ -7,7 +7,7 @@ from math import inf, lgamma
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from fedcip_common.layout import Floats, Integers
+from fedcip_common.model.layout import Floats, Integers
 from fedcip_tracer.realign.frame import Frame
 from fedcip_tracer.realign.scales import SIDES, Table, Target, balance, products, ratio, scaled
 

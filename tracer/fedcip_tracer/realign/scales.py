@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcip_common.layout import Floats
-from fedcip_common.symmetry import Axis
+from fedcip_common.model.layout import Floats
+from fedcip_common.model.symmetry import Axis
 
 Table = NDArray[np.float64]
 Factors = tuple[Floats, Floats]

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedcip_common.layout import Integers, Weights
+from fedcip_common.model.layout import Integers, Weights
 from fedcip_tracer.realign.frame import Frame
 from fedcip_tracer.realign.matching import Source, sources
 from fedcip_tracer.realign.pairing import Pairing, assign
 from fedcip_tracer.realign.scales import Table, Target
-from fedcip_tracer.suspect import Suspect, limits
+from fedcip_tracer.suspect import limits
+from fedcip_tracer.suspect.loading import Suspect
 
 CONVINCING = 0.35
 """The lead that ends the search for a layer."""

@@ -1,1 +1,1 @@
-"""The tracer as an HTTP service. `desk.py` does the work, and `gate.py` decides who may ask for it."""
+"""The tracer as an HTTP service. `cases.py` does the work, and `middleware.py` decides who may ask for it."""

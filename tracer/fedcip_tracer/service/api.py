@@ -8,26 +8,26 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.security import HTTPBearer
 
-from fedcip_common.marks import DEFAULT_BOUND
-from fedcip_tracer import wording
+from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_tracer.case import JudgedCase
-from fedcip_tracer.report import Report
-from fedcip_tracer.service.desk import Desk
-from fedcip_tracer.service.messages import CaseSummary, HeldLedger, LogEntry, NewCase, Note, Problem
+from fedcip_tracer.report import text
+from fedcip_tracer.report.schema import Report
+from fedcip_tracer.service.cases import CaseService
+from fedcip_tracer.service.schemas import CaseSummary, HeldLedger, LogEntry, NewCase, Note, Problem
 from fedcip_tracer.service.uploads import Received, receive
 from fedcip_tracer.verdicts import check_bound
 
 T = TypeVar("T")
 Before = Annotated[int | None, Query(ge=1, lt=2**63, description="Only entries with a lower id.")]
 
-# The gate checks the token. The dependency only describes it.
+# The middleware checks the token. The dependency only describes it.
 router = APIRouter(
     prefix="/api", dependencies=[Depends(HTTPBearer(auto_error=False))], responses={"4XX": {"model": Problem}}
 )
 
 
-def desk(request: Request) -> Desk:
-    found: Desk = request.app.state.desk
+def service(request: Request) -> CaseService:
+    found: CaseService = request.app.state.service
     return found
 
 
@@ -37,7 +37,7 @@ async def slowly(request: Request, work: Callable[..., T], *arguments: object) -
 
 
 def _received(request: Request) -> AbstractAsyncContextManager[Received]:
-    return receive(request, desk(request).incoming, request.app.state.upload_limit)
+    return receive(request, service(request).incoming, request.app.state.upload_limit)
 
 
 def _multipart(**descriptions: str) -> dict[str, Any]:
@@ -55,7 +55,7 @@ _SUSPECTS = {"files": "Each is one suspect.", "shards": "Files that together are
 
 
 def log_verdict(request: Request, report: Report) -> None:
-    request.state.detail += f"{report.verdict}: {wording.listed(report.candidates) or 'nobody'}"
+    request.state.detail += f"{report.verdict}: {text.listed(report.candidates) or 'nobody'}"
 
 
 def _log_file(request: Request, sha256: str, name: str) -> None:
@@ -67,7 +67,7 @@ async def audit(request: Request, bound: float = DEFAULT_BOUND) -> Report:
     """Audit files together, as `fedcip trace --json` does. Only the log keeps a record of them."""
     check_bound(bound)
     async with _received(request) as received:
-        report = await slowly(request, desk(request).audit, received.uploads, bound)
+        report = await slowly(request, service(request).audit, received.uploads, bound)
     for leak in report.leaks:
         _log_file(request, leak.sha256, leak.name)
     log_verdict(request, report)
@@ -77,20 +77,20 @@ async def audit(request: Request, bound: float = DEFAULT_BOUND) -> Report:
 @router.get("/cases")
 def list_cases(request: Request) -> list[CaseSummary]:
     """Newest first."""
-    return desk(request).cases()
+    return service(request).cases()
 
 
 @router.post("/cases", status_code=201)
 def open_case(request: Request, new: NewCase) -> JudgedCase:
-    number = desk(request).open_case(new, request.state.auditor)
+    number = service(request).open_case(new, request.state.auditor)
     request.state.detail = f"case {number}: {new.title}"
-    return desk(request).case(number)
+    return service(request).case(number)
 
 
 @router.get("/cases/{number}")
 async def read_case(request: Request, number: int) -> JudgedCase:
     """If a newer ledger has come in, this waits until the case is judged again."""
-    case = await slowly(request, desk(request).case, number)
+    case = await slowly(request, service(request).case, number)
     log_verdict(request, case.report)
     return case
 
@@ -98,10 +98,10 @@ async def read_case(request: Request, number: int) -> JudgedCase:
 @router.post("/cases/{number}/files", openapi_extra=_multipart(**_SUSPECTS, note="Where they were found."))
 async def add_files(request: Request, number: int) -> JudgedCase:
     """All the files are added or none. One that is there already gains the note, and counts once."""
-    await to_thread.run_sync(desk(request).database.case, number)  # Refuse before the upload, not after.
+    await to_thread.run_sync(service(request).database.case, number)  # Refuse before the upload, not after.
     async with _received(request) as received:
         arguments = number, received.uploads, received.note, request.state.auditor
-        for file in await slowly(request, desk(request).add, *arguments):
+        for file in await slowly(request, service(request).add, *arguments):
             _log_file(request, file.sha256, file.name)
     return await read_case(request, number)
 
@@ -110,7 +110,7 @@ async def add_files(request: Request, number: int) -> JudgedCase:
 async def withdraw_file(request: Request, number: int, sha256: str, why: Note | None = None) -> JudgedCase:
     """The file stays in the record, and stops counting until it is added again."""
     note = why.note if why else ""
-    await to_thread.run_sync(desk(request).withdraw, number, sha256, note, request.state.auditor)
+    await to_thread.run_sync(service(request).withdraw, number, sha256, note, request.state.auditor)
     return await read_case(request, number)
 
 
@@ -119,7 +119,7 @@ async def withdraw_file(request: Request, number: int, sha256: str, why: Note | 
 )
 async def download_bundle(request: Request, number: int) -> Response:
     """The signed evidence bundle. It holds no secret."""
-    content = await slowly(request, desk(request).bundle, number)
+    content = await slowly(request, service(request).bundle, number)
     return attachment(content, "application/zip", f"case-{number}-evidence.zip")
 
 
@@ -132,13 +132,13 @@ def attachment(content: bytes | str, kind: str, name: str) -> Response:
 @router.get("/ledger")
 def read_ledger(request: Request) -> HeldLedger:
     """Of the first federation."""
-    return desk(request).ledgers()[0]
+    return service(request).ledgers()[0]
 
 
 @router.get("/ledgers")
 def list_ledgers(request: Request) -> list[HeldLedger]:
     """Of each federation that the tracer covers."""
-    return desk(request).ledgers()
+    return service(request).ledgers()
 
 
 @router.post(
@@ -147,7 +147,7 @@ def list_ledgers(request: Request) -> list[HeldLedger]:
 async def bring_in_ledger(request: Request) -> HeldLedger:
     """Bring in a hand-over whose ledger extends the one held. Every case is then judged again."""
     async with _received(request) as received:
-        held = await slowly(request, desk(request).bring_in, received.uploads)
+        held = await slowly(request, service(request).bring_in, received.uploads)
     request.state.detail = f"{held.entries:,} records, head {held.head.hex()}"
     return held
 
@@ -157,4 +157,4 @@ def read_log(
     request: Request, before: Before = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 100
 ) -> list[LogEntry]:
     """Who asked what, newest first."""
-    return desk(request).database.read_log(before, limit)
+    return service(request).database.read_log(before, limit)

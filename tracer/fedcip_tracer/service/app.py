@@ -1,4 +1,4 @@
-"""Puts the routes behind the gate, and turns errors into answers."""
+"""Puts the routes behind the login, and turns errors into answers."""
 
 import errno
 import logging
@@ -14,16 +14,16 @@ from starlette.types import ASGIApp
 
 from fedcip_common.errors import InputError
 from fedcip_tracer.service import api, pages
-from fedcip_tracer.service.access import Access
-from fedcip_tracer.service.desk import Desk
+from fedcip_tracer.service.auth import Access
+from fedcip_tracer.service.cases import CaseService
 from fedcip_tracer.service.errors import ConflictError, NotFoundError
-from fedcip_tracer.service.gate import Gate, wants_page
-from fedcip_tracer.service.messages import lines
+from fedcip_tracer.service.middleware import AuthMiddleware, wants_page
+from fedcip_tracer.service.schemas import lines
 
 SLOW_THREADS = 32
 
 
-def create_app(desk: Desk, token: str, upload_limit: int) -> ASGIApp:
+def create_app(service: CaseService, token: str, upload_limit: int) -> ASGIApp:
     # FastAPI's pages for the description would load scripts from other hosts.
     app = FastAPI(
         title="FedCIP tracer",
@@ -33,8 +33,8 @@ def create_app(desk: Desk, token: str, upload_limit: int) -> ASGIApp:
         generate_unique_id_function=lambda route: route.name,
     )
     # Cookies know nothing of ports, so two federations' tracers on one host need different names.
-    access = Access(token, f"fedcip-{desk.ledgers()[0].commitment.hex()[:8]}")
-    app.state.desk, app.state.access, app.state.upload_limit = desk, access, upload_limit
+    access = Access(token, f"fedcip-{service.ledgers()[0].commitment.hex()[:8]}")
+    app.state.service, app.state.access, app.state.upload_limit = service, access, upload_limit
     app.state.slow_threads = CapacityLimiter(SLOW_THREADS)
 
     @app.head("/health", include_in_schema=False)
@@ -48,7 +48,7 @@ def create_app(desk: Desk, token: str, upload_limit: int) -> ASGIApp:
     for kind in (InputError, HTTPException, RequestValidationError, ClientDisconnect, OSError, Exception):
         app.add_exception_handler(kind, _answer)
     # Around the whole application, so that the answer to a crash is logged too.
-    return Gate(app, access, desk.database)
+    return AuthMiddleware(app, access, service.database)
 
 
 async def _answer(request: Request, error: Exception) -> Response:

@@ -14,11 +14,11 @@ import httpx
 from pydantic import TypeAdapter
 
 from fedcip_common.errors import InputError
-from fedcip_common.handover import hand_over
-from fedcip_common.kits import TERMS_FILE
+from fedcip_common.kit.handover import hand_over
+from fedcip_common.kit.kits import TERMS_FILE
 from fedcip_tracer.case import JudgedCase
-from fedcip_tracer.report import Report
-from fedcip_tracer.service.messages import (
+from fedcip_tracer.report.schema import Report
+from fedcip_tracer.service.schemas import (
     AUDITOR_HEADER,
     AUDITOR_VARIABLE,
     TOKEN_VARIABLE,
@@ -37,7 +37,7 @@ Part = tuple[str, str, Path]
 CONNECT_SECONDS = 10
 
 
-class Remote:
+class TracerClient:
     def __init__(self, url: str, token_file: Path | None = None, authority: Path | None = None) -> None:
         """Without `token_file`, the token comes from the environment. `authority` signed the certificate."""
         token = token_file.read_text(errors="replace") if token_file else os.environ.get(TOKEN_VARIABLE)

@@ -15,7 +15,7 @@ from fedcip_common.errors import InputError
 from fedcip_tracer.case import Case, CaseFile, Event
 from fedcip_tracer.measurement import Measurements
 from fedcip_tracer.service.errors import NotFoundError
-from fedcip_tracer.service.messages import LogEntry, NewCase
+from fedcip_tracer.service.schemas import LogEntry, NewCase
 
 VERSION = 1
 """Of the tables, kept as SQLite's `user_version`."""

@@ -7,10 +7,11 @@ from pathlib import Path
 from shutil import move
 
 from fedcip_common.errors import InputError
-from fedcip_common.kits import OwnerKit, open_owner_kit
-from fedcip_common.ledger import LEDGER_FILE, terms_of_ledger
-from fedcip_common.relatives import Missing, find_family
-from fedcip_tracer.evidence import Scope, assign_handovers, handovers_of, unopened
+from fedcip_common.kit.handover import find_handovers
+from fedcip_common.kit.kits import OwnerKit, open_owner_kit
+from fedcip_common.kit.relatives import Missing, find_family
+from fedcip_common.ledger.file import LEDGER_FILE, terms_of_ledger
+from fedcip_tracer.evidence import Scope, assign_handovers, unopened
 from fedcip_tracer.service.handovers import Handovers, Held
 
 
@@ -89,4 +90,4 @@ class Federations:
         own = [
             place for each, places in assigned if each.secrets.terms == kit.secrets.terms for place in places
         ]
-        return own or handovers_of(kit)
+        return own or find_handovers(kit.folder)

@@ -11,13 +11,14 @@ from pathlib import Path
 from shutil import copyfile, rmtree
 from tempfile import TemporaryDirectory
 
-from fedcip_common.bookmarks import has_line, supersedes
-from fedcip_common.checkpoints import KEPT, checkpoint_path
 from fedcip_common.errors import InputError
-from fedcip_common.files import flush_folder, write_durably
-from fedcip_common.kits import OwnerKit
-from fedcip_common.ledger import HEAD_FILE, LEDGER_FILE, Ledger
-from fedcip_common.records import Checkpoint
+from fedcip_common.files import move_durably, write_durably
+from fedcip_common.kit.bookmarks import has_line, supersedes
+from fedcip_common.kit.checkpoints import checkpoint_path
+from fedcip_common.kit.kits import OwnerKit
+from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE, Ledger
+from fedcip_common.ledger.history import KEPT
+from fedcip_common.ledger.records import Checkpoint
 from fedcip_tracer.evidence import Evidence, open_evidence
 from fedcip_tracer.service.errors import ConflictError
 from fedcip_tracer.suspect.limits import MIB, require
@@ -103,10 +104,8 @@ class Handovers:
                 evidence = open_evidence(self.kit.folder, staging)
             except InputError as error:
                 raise type(error)(str(error).replace(f"{staging}/", "")) from None
-            for path in (*staging.rglob("*"), staging):
-                flush_folder(path)
             if not home.exists():
-                staging.rename(home)
+                move_durably(staging, home)
         if self._held and not has_line(evidence.ledger, self._held.evidence.ledger.head):
             cite(self._held)
         write_durably(self._folder / CURRENT_FILE, home.name.encode())

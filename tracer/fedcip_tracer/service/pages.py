@@ -8,17 +8,17 @@ from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import ChoiceLoader, PackageLoader
 
-from fedcip_tracer import page
+from fedcip_tracer.report import html
 from fedcip_tracer.service import api
-from fedcip_tracer.service.access import UNNAMED, Access
-from fedcip_tracer.service.gate import wants_page
-from fedcip_tracer.service.messages import MAX_NOTE, NewCase, Note, one_line
+from fedcip_tracer.service.auth import UNNAMED, Access
+from fedcip_tracer.service.middleware import wants_page
+from fedcip_tracer.service.schemas import MAX_NOTE, NewCase, Note, one_line
 
 LOG_ROWS = 100
 
 router = APIRouter(include_in_schema=False)
-_templates = page.templates.overlay(
-    loader=ChoiceLoader([PackageLoader("fedcip_tracer.service"), PackageLoader(page.__name__)])
+_templates = html.templates.overlay(
+    loader=ChoiceLoader([PackageLoader("fedcip_tracer.service"), PackageLoader("fedcip_tracer.report")])
 )
 
 
@@ -95,13 +95,13 @@ def open_case(request: Request, new: Annotated[NewCase, Form()]) -> Response:
 
 @router.get("/cases/{number}")
 def case(request: Request, number: int) -> Response:
-    desk = api.desk(request)
-    bench, found = desk.bench(), desk.database.case(number)
-    if unmeasured := bench.unmeasured(found):
+    service = api.service(request)
+    cache, found = service.cache(), service.database.case(number)
+    if unmeasured := cache.unmeasured(found):
         return render(request, "waiting", case=found, unmeasured=unmeasured)
-    judged = bench.judged(found)
+    judged = cache.judged(found)
     api.log_verdict(request, judged.report)
-    return render(request, "case", case=judged, report=judged.report, ledgers=desk.ledgers())
+    return render(request, "case", case=judged, report=judged.report, ledgers=service.ledgers())
 
 
 @router.post("/cases/{number}/files")
@@ -119,7 +119,7 @@ async def withdraw_file(request: Request, number: int, sha256: str, why: Annotat
 @router.get("/cases/{number}/report")
 async def download_report(request: Request, number: int) -> Response:
     judged = await api.read_case(request, number)
-    content = await api.slowly(request, page.render_report, judged.report, judged)
+    content = await api.slowly(request, html.render_report, judged.report, judged)
     return api.attachment(content, "text/html", f"case-{number}-report.html")
 
 

@@ -16,8 +16,8 @@ from python_multipart.multipart import parse_options_header
 from starlette.concurrency import run_in_threadpool
 
 from fedcip_common.errors import InputError
-from fedcip_tracer.service.messages import MAX_NOTE, lines, one_line
-from fedcip_tracer.service.shelf import Upload
+from fedcip_tracer.service.schemas import MAX_NOTE, lines, one_line
+from fedcip_tracer.service.storage import Upload
 from fedcip_tracer.suspect.files import sniff
 from fedcip_tracer.suspect.limits import MAX_FILES, MIB
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcip_common.layout import Floats
+from fedcip_common.model.layout import Floats
 from fedcip_tracer.suspect import limits
 
 Array = NDArray[Any]

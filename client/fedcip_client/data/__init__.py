@@ -1,0 +1,1 @@
+"""Reads a member's data, and makes batches of it."""

@@ -1,0 +1,1 @@
+"""What runs on a member's host, around the ClientApp."""

@@ -1,0 +1,1 @@
+"""Encryption of weights, by Microsoft SEAL."""

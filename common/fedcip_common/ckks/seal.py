@@ -1,0 +1,123 @@
+"""The one module that knows how SEAL lays its objects out in bytes.
+
+Its Python bindings save and load by path only, always compress, and give no other way to a residue.
+"""
+
+import os
+import struct
+import threading
+import weakref
+from functools import cache
+from typing import Any
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+from tenseal import sealapi
+
+from fedcip_common.ckks.ciphertext import Blob
+from fedcip_common.ckks.packing import DEGREE, PRIMES
+
+_HEADER = struct.Struct("<HBBBBHQ")
+_MAGIC, _VERSION, _PLAIN = 0xA15E, (4, 3), 0
+_ROWS, _SEED_BYTES = len(PRIMES) + 1, 64
+_LARGEST = 2**20
+"""In bytes, uncompressed: twice our largest object."""
+
+
+class _Scratch:
+    """A file that lives in memory, and room to decompress."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("fedcip")
+        self.path = f"/proc/self/fd/{self.descriptor}"
+        self.decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST)
+        self.fields = memoryview(bytearray(_LARGEST))
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+@cache
+def _scratch_of(process: int) -> threading.local:
+    return threading.local()
+
+
+def _scratch() -> _Scratch:
+    local = vars(_scratch_of(os.getpid()))
+    scratch: _Scratch = local.get("scratch") or local.setdefault("scratch", _Scratch())
+    return scratch
+
+
+def save(item: Any) -> bytes:
+    scratch = _scratch()
+    item.save(scratch.path)
+    return os.pread(scratch.descriptor, os.fstat(scratch.descriptor).st_size, 0)
+
+
+def load(item: Any, context: Any, *pieces: Blob) -> Any:
+    """Fill a SEAL object from bytes. Raises ValueError if they are not one, under these parameters."""
+    scratch = _scratch()
+    os.ftruncate(scratch.descriptor, os.pwritev(scratch.descriptor, pieces, 0))
+    try:
+        item.load(context, scratch.path)
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(str(error)) from error
+    return item
+
+
+def framed(*pieces: Blob) -> tuple[Blob, ...]:
+    """An object's uncompressed fields, after the header that SEAL expects."""
+    size = _HEADER.size + sum(map(len, pieces))
+    return _HEADER.pack(_MAGIC, _HEADER.size, *_VERSION, _PLAIN, 0, size), *pieces
+
+
+def fields_of(blob: Blob) -> memoryview:
+    """What `save` compressed, until this thread's next call. Raises ValueError if it is something else."""
+    scratch = _scratch()
+    try:
+        reader = scratch.decompressor.stream_reader(memoryview(blob)[_HEADER.size :])
+        return scratch.fields[: reader.readinto(scratch.fields)]
+    except zstandard.ZstdError as error:
+        raise ValueError(str(error)) from error
+
+
+def load_ciphertext(context: Any, blob: Blob, scale: float) -> Any:
+    """SEAL allocates whatever a count asks for, so it sees only a ciphertext whose every count is ours."""
+    fields = fields_of(blob)
+    head, tail = _forms(context, scale).get(len(fields), (None, b""))
+    if not head or fields[: len(head)] != head or fields[-_SEED_BYTES - len(tail) : -_SEED_BYTES] != tail:
+        raise ValueError("it is not a ciphertext of this scheme")
+    return load(sealapi.Ciphertext(), context, *framed(fields))
+
+
+@cache
+def _forms(context: Any, scale: float) -> dict[int, tuple[bytes, bytes]]:
+    """By length: what precedes the residues, and what precedes the seed of a ciphertext that has one."""
+    forms = {}
+    for polynomials, generator in ((2, b""), (1, b"".join(framed(b"\x01", bytes(_SEED_BYTES))))):
+        *head, residues = _ciphertext_fields(context, np.zeros(polynomials * _ROWS * DEGREE, np.int64), scale)
+        start = b"".join(head)
+        forms[len(start) + len(residues) + len(generator)] = start, generator[:-_SEED_BYTES]
+    return forms
+
+
+def _ciphertext_fields(context: Any, values: NDArray[np.int64], scale: float) -> tuple[Blob, ...]:
+    fields = struct.pack("<4Q?3QdQ", *context.first_parms_id(), True, 2, DEGREE, _ROWS, scale, 1)
+    return fields, *framed(struct.pack("<Q", values.size), values.tobytes())
+
+
+def ciphertext(context: Any, values: NDArray[np.int64]) -> Any:
+    """Any two polynomials, by their residues."""
+    return load(sealapi.Ciphertext(), context, *framed(*_ciphertext_fields(context, values, 1.0)))
+
+
+def plaintext(context: Any, rows: NDArray[np.int64], scale: float) -> Any:
+    """With these residues, and zeros for the last prime."""
+    count = _ROWS * DEGREE
+    array = framed(struct.pack("<Q", count), rows.data.cast("B"), bytes(8 * DEGREE))
+    fields = struct.pack("<4QQd", *context.first_parms_id(), count, scale)
+    return load(sealapi.Plaintext(), context, *framed(fields, *array))
+
+
+def residues(item: Any, primes: int) -> NDArray[np.int64]:
+    """Of a ciphertext's two polynomials, until this thread's next call."""
+    return np.frombuffer(fields_of(save(item))[-16 * primes * DEGREE :], np.int64).reshape(2, primes, DEGREE)

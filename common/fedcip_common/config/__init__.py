@@ -1,0 +1,1 @@
+"""Settings, and the arithmetic of rounds, cycles and shares."""

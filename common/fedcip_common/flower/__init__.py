@@ -1,0 +1,1 @@
+"""The only package that uses Flower beyond its public API."""

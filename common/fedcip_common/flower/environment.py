@@ -1,0 +1,52 @@
+"""How Flower is reached, and kept with Ray from contacting anything that the user did not name."""
+
+import os
+import site
+from pathlib import Path
+
+KIT_VARIABLE = "FEDCIP_SERVER_KIT"
+"""Tells a deployed ServerApp where its kit is."""
+FLEET_PATH = "/v1/fleet/"
+FLEET_CALLS = (
+    "activate-node",
+    "deactivate-node",
+    "send-node-heartbeat",
+    "pull-messages",
+    "pull-object",
+    "confirm-message-received",
+    "push-messages",
+    "push-object",
+)
+"""All that a registered node calls, from its login on."""
+LARGEST_REQUEST = 8 * 2**20
+"""Flower cuts arrays into objects of 5 MiB."""
+SWITCHES = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps Ray on 127.0.0.1, on Linux too.
+}
+
+
+def go_offline() -> None:
+    """Flower reads these when it is imported, so this runs when `fedcip_common` is."""
+    os.environ.update(SWITCHES)
+
+
+def prepare_home(home: Path) -> None:
+    home.mkdir(0o700, parents=True, exist_ok=True)
+    # Without this file, Ray asks the cloud metadata addresses who hosts it, even with statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """The variables that send Flower and Ray to a prepared home."""
+    return SWITCHES | {
+        "HOME": str(home),
+        "FLWR_HOME": str(home / "flwr"),
+        "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process starves the simulated clients.
+        # The user's own packages and cached models stay where they were.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+    }

@@ -1,0 +1,53 @@
+"""The Flower app. It is one file that points at the installed packages, in a folder that holds no secret."""
+
+import shlex
+from pathlib import Path
+
+import tomli_w
+from flwr.cli.build import build_fab_from_files
+
+from fedcip_common.flower.environment import prepare_home, private_environment
+
+
+def app_manifest(federation: str = "") -> bytes:
+    """`federation` is the folder in which a simulation finds the kits."""
+    return tomli_w.dumps(
+        {
+            "project": {
+                "name": "fedcip-federation",
+                "version": "1.0.0",
+                "description": "A FedCIP federation",
+                "license": "LicenseRef-private",
+                "dependencies": [],
+            },
+            "tool": {
+                "flwr": {
+                    "app": {
+                        "publisher": "fedcip",
+                        "components": {
+                            "serverapp": "fedcip_server.app:app",
+                            "clientapp": "fedcip_client.app:app",
+                        },
+                        "config": {"federation": federation},
+                    }
+                }
+            },
+        }
+    ).encode()
+
+
+def app_bundle(federation: str = "") -> bytes:
+    """The manifest as a FAB."""
+    return build_fab_from_files({"pyproject.toml": app_manifest(federation)})[0]
+
+
+def write_flower_files(staging: Path, home: Path) -> None:
+    """For plain `flwr run`: the app, and a script that keeps Flower and Ray off the network."""
+    home = home.resolve()
+    (staging / "app").mkdir()
+    (staging / "app" / "pyproject.toml").write_bytes(app_manifest(str(home)))
+    prepare_home(staging / "flower")
+    exports = (
+        f"export {key}={shlex.quote(value)}\n" for key, value in private_environment(home / "flower").items()
+    )
+    (staging / "flower" / "env.sh").write_text("".join(exports))

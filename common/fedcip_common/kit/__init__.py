@@ -1,0 +1,1 @@
+"""What the roles keep on disk, and pass to one another."""

@@ -1,0 +1,49 @@
+"""What a federation has agreed on. Every kit holds the same file, and the ledger opens with its digest."""
+
+from typing import Literal
+
+from fedcip_common.config.models import Federation, Training, Watermark
+from fedcip_common.model.layout import Layout
+from fedcip_common.model.symmetry import Symmetries
+from fedcip_common.schema import Schema
+from fedcip_common.watermark.marks import MarkPlan
+
+
+class Adapter(Schema):
+    """A low-rank pair that can be merged into a frozen weight, as `base + scale * up @ down`."""
+
+    base: str
+    down: str
+    up: str
+
+
+class Predecessor(Schema):
+    """The federation from whose final model a successor starts."""
+
+    commitment: bytes
+    checkpoint: int
+
+
+class Terms(Schema):
+    """Public: no key, weight or path."""
+
+    format: Literal["fedcip-terms/1"] = "fedcip-terms/1"
+    model: str
+    sample_shape: tuple[int, ...]
+    labels: tuple[str, ...]
+    """In the order of the model's outputs."""
+    columns: tuple[str, ...] = ()
+    """Of a table, in the order of the model's inputs."""
+    federation: Federation
+    training: Training
+    watermark: Watermark
+    marks: MarkPlan
+    layout: Layout
+    symmetries: Symmetries
+    adapters: tuple[Adapter, ...] = ()
+    initial_digest: bytes
+    """Of the owner's file of initial weights, which holds the adapters' bases too."""
+    key_id: bytes
+    owner_key: bytes
+    server_key: bytes
+    after: Predecessor | None = None

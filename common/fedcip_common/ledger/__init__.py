@@ -1,0 +1,1 @@
+"""The server's signed record of a run, and the owner's orders."""

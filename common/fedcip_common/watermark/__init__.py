@@ -1,0 +1,1 @@
+"""Marks, fingerprints and the public stamp."""

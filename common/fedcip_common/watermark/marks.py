@@ -1,0 +1,72 @@
+"""Cycle marks: which positions a client owns, which bits it writes there, and what a match is worth."""
+
+from functools import lru_cache
+from math import ceil, log2
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.crypto import keys
+from fedcip_common.errors import InputError
+from fedcip_common.model.layout import Integers, Layout
+from fedcip_common.schema import Schema
+
+PLANNED_FILES = 64
+"""A perfect mark must reach the default bound in an audit of this many files."""
+MAX_MARKED = 1 / 4
+ROOMY_MARKED = 1 / 8
+"""Shares of the carriers: the most that the founders may mark, and how far later members may take it."""
+
+
+class MarkPlan(Schema):
+    bits: int
+    """The number of positions in each region."""
+    regions: int
+    """How many members there is room for."""
+    marked: float
+    """The share of the carriers that lies in the founders' regions."""
+
+
+def plan_marks(carriers: int, clients: int, cycles: int, bits: int | None) -> MarkPlan:
+    needed = ceil(log2(PLANNED_FILES * clients * cycles / DEFAULT_BOUND))
+    room = int(MAX_MARKED * carriers) // clients
+    if bits is not None and bits < needed:
+        raise InputError(
+            f"watermark.bits: with {clients:,} clients and {cycles:,} cycles, a mark of {bits} bits could "
+            f"match by chance. Use at least {needed}."
+        )
+    if bits is None:
+        usual = 128 if clients <= 30 else 64 if clients <= 300 else 48
+        bits = max(needed, min(usual, room))
+    if bits > room:
+        raise InputError(
+            f"The model has {carriers:,} weights that can carry marks, but {clients:,} clients with "
+            f"{bits} bits each need {ceil(clients * bits / MAX_MARKED):,}. Use a larger model, or fewer "
+            "clients or bits."
+        )
+    regions = max(clients, int(ROOMY_MARKED * carriers) // bits)
+    return MarkPlan(bits=bits, regions=regions, marked=clients * bits / carriers)
+
+
+def regions(region_key: bytes, layout: Layout, bits: int, count: int) -> Integers:
+    """The positions of the first `count` regions, one region to a row. No two overlap."""
+    drawn = keys.draw_distinct(region_key, layout.carrier_size, count * bits)
+    ends = np.cumsum([tensor.size for tensor in layout.carriers])
+    offsets = np.array([layout.spans[tensor.name].stop for tensor in layout.carriers]) - ends
+    return np.asarray(drawn + offsets[np.searchsorted(ends, drawn, side="right")]).reshape(count, bits)
+
+
+def mark_bits(mark_key: bytes, bits: int, cycles: int) -> NDArray[np.int8]:
+    """A client's bits, as -1 and +1. Row `c - 1` is the mark of cycle `c`."""
+    return (keys.stream(mark_key, cycles * bits).reshape(cycles, bits) & 1).astype(np.int8) * 2 - 1
+
+
+@lru_cache(maxsize=4096)
+def chance(matches: int, read: int) -> float:
+    """The exact chance that `read` fair coins give at least `matches` heads."""
+    ways = total = 1
+    for misses in range(read - matches):
+        ways = ways * (read - misses) // (misses + 1)
+        total += ways
+    return total / (1 << read)

@@ -1,0 +1,1 @@
+"""Finds the changes that leave a model's function as it is."""

@@ -1,0 +1,46 @@
+"""Leaks that a member can craft from what it was sent."""
+
+import secrets
+
+import safetensors.numpy
+
+from fedcip.attacks.edits import average, cut_rank
+from fedcip_tracer.suspect.loading import Suspect
+from fedcip_tracer.suspect.stored import Stored
+from harness.federations import final_copy, received
+
+
+def in_memory(weights):
+    tensors = {name: Stored(values.shape, lambda values=values: values) for name, values in weights.items()}
+    return Suspect("crafted", secrets.token_hex(32), tensors)
+
+
+def framing_attempts(folder, leaker, initial):
+    """Models made to bring out what other members' fingerprints have left in the aggregate."""
+    held = [safetensors.numpy.load_file(path) for path in received(folder, leaker)]
+    final = safetensors.numpy.load_file(final_copy(folder, leaker))
+
+    def mixed(first, second, factor):
+        return {name: first[name] + factor * (first[name] - second[name]) for name in first}
+
+    def low_rank_change(weights):
+        change = cut_rank({name: weights[name] - initial[name] for name in weights}, 10)
+        return {name: initial[name] + change[name] for name in weights}
+
+    yield "final copy, all signs flipped", {name: -values for name, values in final.items()}
+    if not held:
+        return
+    mean = average(held)
+    yield "delivery, all signs flipped", {name: -values for name, values in held[-1].items()}
+    yield "average", mean
+    yield "average, rank 10", cut_rank(mean, 10)
+    yield "average, rank-10 change", low_rank_change(mean)
+    for factor in (3, -5):
+        yield f"final copy against the last delivery, x{factor}", mixed(final, held[-1], factor)
+        if len(held) > 1:
+            half = len(held) // 2
+            yield f"last against first, x{factor}", mixed(held[-1], held[0], factor)
+            yield (
+                f"later half against earlier, x{factor}",
+                mixed(average(held[half:]), average(held[:half]), factor),
+            )

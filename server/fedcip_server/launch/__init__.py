@@ -1,0 +1,1 @@
+"""What runs on the server's host, around the ServerApp."""

@@ -1,0 +1,1 @@
+"""The text classifiers that FedCIP can train or query."""

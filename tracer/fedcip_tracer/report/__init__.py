@@ -1,0 +1,1 @@
+"""The result of an audit, as JSON, text and a page."""

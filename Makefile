@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/fedcip demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -30,9 +30,20 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/.installed
 
-.PHONY: e2e
+.PHONY: e2e smoke test-newest-flower
 e2e: $(VENV)/.installed-dev
-	$(BIN)/pytest -v -m 'e2e or not e2e' tests/deployment/test_compose_up.py tests/deployment/test_faults.py
+	$(BIN)/pytest -n 2 --dist loadfile -m e2e tests/deployment
+
+smoke: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m smoke tests/benchmarks
+
+# The newest Flower and its dependencies go in front of the pinned ones, for this run alone.
+test-newest-flower: $(VENV)/.installed-dev
+	rm -rf .flower-newest
+	$(BIN)/python -m pip install --quiet --target .flower-newest 'flwr[simulation]'
+	ls -d .flower-newest/flwr-*
+	PYTHONPATH=$(CURDIR)/.flower-newest $(BIN)/pytest -n 2 tests/cli/test_simulate.py \
+		$(addprefix tests/deployment/test_,link.py launchers.py compose_up.py)
 
 .PHONY: bench
 bench: $(VENV)/.installed .venv-flare/.installed

@@ -28,6 +28,10 @@ def framing_attempts(folder, leaker, initial):
         return {name: initial[name] + change[name] for name in weights}
 
     yield "final copy, all signs flipped", {name: -values for name, values in final.items()}
+    for factor in (0.3, 1):  # These reverse all that training did, and with it what training fed back.
+        yield f"first model against the final copy, x{factor}", mixed(initial, final, factor)
+        if held:
+            yield f"first model against the last delivery, x{factor}", mixed(initial, held[-1], factor)
     if not held:
         return
     mean = average(held)

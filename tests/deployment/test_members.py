@@ -33,8 +33,8 @@ def test_an_enrolment_and_a_revocation_outlast_a_restore_of_the_server(caddy, tm
         assert history(stage).deliveries == sent
         as_owner(stage, "proceed")
         stage.wait_for("the gap", lambda: history(stage).branch)
-        finish_round = len(history(stage).rounds)
-        stage.wait_for("a round", lambda: len(history(stage).rounds) > finish_round)
+        done = len(history(stage).rounds)
+        stage.wait_for("a round", lambda: len(history(stage).rounds) > done)
         assert verdict(stage, leak)["candidates"] == ["client-02"] == status(stage)["revoked"]
         finish(stage, restored=True)
 

@@ -31,5 +31,7 @@ def test_crafted_models_never_point_at_an_innocent(tmp_path, training):
             report = judge(Scope((evidence,)), [[examiner.examine(in_memory(weights))]])
             assert report.accused in ((), (leaker,)), attempt
             assert report.verdict == "no-evidence" or leaker in report.candidates, attempt
+            if "final copy, x" in attempt:
+                assert report.candidates == (leaker,), attempt
             found += report.candidates == (leaker,)
     assert found > 10

@@ -73,6 +73,8 @@ class Examiner:
                 "The hand-over lacks the last checkpoint, without which a disguise cannot be undone. Ask the "
                 "server for a whole one."
             )
+        if evidence.ledger.history.restored:
+            yield "The server's kit was restored from a copy, so the leak may be newer than its model."
         carriers = [tensor.shape for tensor in terms.layout.carriers]
         if is_repacked(suspect, carriers) or is_repacked(
             suspect, [evidence.initial[adapter.base].shape for adapter in terms.adapters]
@@ -110,7 +112,7 @@ class Examiner:
         """Each delivery singly, and each client's pooled.
 
         Training pulls against the noise that it was sent, so what it feeds back into everyone's model scores
-        below zero, and a delivery itself above. What the owner's copy scores too is taken off.
+        below zero, and a delivery itself above. What the owner's copy scores either way is taken off.
         """
         evidence = self.evidence
         both = np.concatenate([rows, self._owners_rows])
@@ -120,8 +122,9 @@ class Examiner:
             z, name = self._z(both, pool), pool[0].client
             z = np.vstack([z, z.sum(0) / sqrt(len(pool))])
             tests += len(z) * len(rows)
-            for best, signed in zip(scores, (z, -z), strict=True):
-                net = signed[:, : len(rows)].max(1) - signed[:, len(rows) :].max(1, initial=0)
+            own, fed_back = z[:, : len(rows)], np.abs(z[:, len(rows) :]).max(1, initial=0)
+            for best, signed in zip(scores, (own, -own), strict=True):
+                net = signed.max(1) - fed_back
                 best[name] = max(best.get(name, 0.0), float(net.max()))
         return Scores(scores[0], tests, scores[1])
 

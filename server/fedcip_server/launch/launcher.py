@@ -74,13 +74,13 @@ class _Server:
         if is_complete:
             logger.info("The run is complete already.")
             return
+        stamp = orders_stamp(self._folder)  # Before the run, since an order may come just as it stops.
         while message := self._run_through_faults().message:
             if not self._options.hold:
                 raise RunStoppedError(message)
             logger.info(f"Stopped: {message}\nHolding until an order comes, or the server is restarted.")
             liveness.stop(self._folder)
-            stamp = orders_stamp(self._folder)
-            while orders_stamp(self._folder) == stamp:
+            while stamp == (stamp := orders_stamp(self._folder)):
                 time.sleep(POLL_SECONDS)
                 self._tend()
         logger.info("The run is complete, and the ledger is closed.")

@@ -146,6 +146,8 @@ def basis(report: Report) -> str:
             return (
                 f"Nothing passed the bound of {bound:g}. That does not prove the model to be someone else's: "
                 "distillation, for one, leaves no mark."
+                + " The ledger is still open, so try again with a newer hand-over."
+                * (not report.ledger.closed)
             )
         case "not-examined":
             return " ".join(dict.fromkeys(reason for leak in report.leaks for reason in leak.lacking))

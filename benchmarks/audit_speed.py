@@ -76,16 +76,19 @@ print(f"{used.ru_utime + used.ru_stime:.1f} s of CPU, {used.ru_maxrss / 1024:.0f
 
 
 def main():
-    measure("mlp", federation(parser(__doc__).parse_args(), "mlp", 0, **NETWORKS["mlp"]))
+    options = parser(__doc__)
+    options.add_argument("--model", default="resnet18", help="of the run with the long ledger")
+    arguments = options.parse_args()
+    measure("mlp", federation(arguments, "mlp", 0, **NETWORKS["mlp"]))
     with tempfile.TemporaryDirectory() as scratch:
         folder = trained(
             Path(scratch),
-            task={"model": "resnet18"},
+            task={"model": arguments.model},
             federation={"rounds": 2},
             simulation={"keep-received": False},
         )
         long_ledger(folder)
-        measure("resnet18", folder)
+        measure(arguments.model, folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time, memory and disk of deployed runs, through the proxy and with TLS, all on one machine.
 
-python -m benchmarks.deployment [rounds] [cohort] [resnet18]
+python -m benchmarks.deployment [rounds] [cohort] [resnet18] [--rounds 50]
 """
 
 import argparse
@@ -96,20 +96,20 @@ def figures(values):
     return ", ".join(f"{label} {value:.1f}" for label, value in values.items())
 
 
-def rounds():
-    seen = measure("mlp", clients=3, rounds=50)
-    for first in range(1, 50, 10):
+def rounds(arguments):
+    seen = measure("mlp", clients=3, rounds=arguments.rounds)
+    for first in range(1, arguments.rounds, 10):
         ten = [seen[number] for number in range(first, first + 10) if number in seen]
         most = {label: max(each[label] for each in ten) for label in ten[0]}
         print(f"  most MB in rounds {first} to {first + 9}: {figures(most)}")
 
 
-def cohort():
+def cohort(_):
     for clients in (3, 9):
         measure("cnn", clients, rounds=2, enlarge=4)
 
 
-def resnet18():
+def resnet18(_):
     measure("resnet18", clients=3, rounds=2)
 
 
@@ -117,5 +117,7 @@ if __name__ == "__main__":
     runs = {each.__name__: each for each in (rounds, cohort, resnet18)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=list(runs))
-    for name in parser.parse_args().runs:
-        runs[name]()
+    parser.add_argument("--rounds", type=int, default=50, help="of the run called rounds")
+    options = parser.parse_args()
+    for name in options.runs:
+        runs[name](options)

@@ -28,6 +28,7 @@ def parser(description):
     result.add_argument("--data-dir", default="/usr/share/datasets/fashion-mnist")
     result.add_argument("--runs", type=Path, default=Path("runs"), help="finished runs in it are used again")
     result.add_argument("--seeds", type=int, default=5)
+    result.add_argument("--most-rounds", type=int, help="cuts every longer run short")
     return result
 
 
@@ -38,10 +39,15 @@ def federation(arguments, name, seed, engine=False, **tables):
         "federation": {"seed": seed},
         "simulation": {"keep-received": True},
     }
-    return finished(federations.config(base, **tables), arguments.runs / f"{name}-{seed}", engine)
+    config = federations.config(base, **tables)
+    return finished(config, arguments.runs / f"{name}-{seed}", arguments.most_rounds, engine)
 
 
-def finished(config, folder, engine=False):
+def finished(config, folder, most_rounds=None, engine=False):
+    if most_rounds and most_rounds < config.federation.rounds:
+        shorter = config.federation.model_copy(update={"rounds": most_rounds})
+        config = config.model_copy(update={"federation": shorter})
+        folder = folder.with_name(f"{folder.name}-cut-{most_rounds}")  # Never to be taken for the whole run.
     if not (folder / "owner").exists() or not federations.history(folder).closing:
         if engine:
             simulate(config, folder, say=lambda line: None)

@@ -4,6 +4,7 @@ Cohorts are drawn at random, and the ledger's records follow from them. The trac
 candidates. Every mark that stands in a leaked model counts as found, as it is when nobody attacks it.
 """
 
+import argparse
 import random
 from math import ceil, log
 
@@ -15,14 +16,15 @@ from fedcip_common.ledger.history import History
 from fedcip_tracer.candidates import Lineage
 
 CYCLES, CYCLE_ROUNDS, TRIALS = 100, 3, 200
+SCHEDULE = Schedule(CYCLES * CYCLE_ROUNDS, CYCLE_ROUNDS)
 SETTINGS = [(10, 0.3), (10, 0.5), (10, 0.8), (30, 0.5), (100, 0.1), (100, 0.5)]
 
 
 def imagined_run(clients, fraction, rng):
-    history, schedule = History(), Schedule(CYCLES * CYCLE_ROUNDS, CYCLE_ROUNDS)
+    history = History()
     names, marks = [str(number) for number in range(clients)], {}
     history.members = {name: records.Enrolled(client=name, region=int(name), key=b"") for name in names}
-    for number in range(schedule.rounds):
+    for number in range(SCHEDULE.rounds):
         if number % CYCLE_ROUNDS == 0:
             cohort = rng.sample(names, cohort_size(fraction, clients))
         history.checkpoints.append(
@@ -31,7 +33,7 @@ def imagined_run(clients, fraction, rng):
         history.deliveries += [
             records.Delivery(client=name, checkpoint=number, round=number + 1) for name in cohort
         ]
-        marks = marks | dict.fromkeys(cohort, (schedule.mark_written_in(number + 1),))
+        marks = marks | dict.fromkeys(cohort, (SCHEDULE.mark_written_in(number + 1),))
     history.closing = records.Closing(unconfirmed={})
     return history
 
@@ -48,16 +50,16 @@ def leaks_until_one_is_left(history, holders, leakers, rng):
     return len(by_cycle), left
 
 
-def measure(clients, fraction, rng):
+def measure(clients, fraction, trials, rng):
     counts, wrong, conflicts = [], 0, 0
-    for trial in range(TRIALS):
+    for trial in range(trials):
         if trial % 50 == 0:
             history = imagined_run(clients, fraction, rng)
-            lineage, known = Lineage(history), {}
+            lineage, known = Lineage(history, SCHEDULE), {}
 
         def holders(number, history=history, lineage=lineage, known=known):
             if number not in known:
-                newest = {name: cycles[-1] for name, cycles in history.checkpoints[number].marks.items()}
+                newest = [(name, marks[-1]) for name, marks in history.checkpoints[number].marks.items()]
                 known[number] = lineage.candidates(newest)
             return known[number]
 
@@ -68,14 +70,14 @@ def measure(clients, fraction, rng):
         left = leaks_until_one_is_left(history, holders, {first, second}, rng)[1]
         wrong += len(left) == 1 and not left & {first, second}
         conflicts += not left
-    return np.array(counts), wrong / TRIALS, conflicts / TRIALS
+    return np.array(counts), wrong / trials, conflicts / trials
 
 
-def main():
+def main(trials=TRIALS):
     print("| K | C | Paper's n | Alone after n | Median | 90% | Two leakers: innocent left | conflict |")
     print("|---" * 8 + "|")
     for clients, fraction in SETTINGS:
-        counts, wrong, conflicts = measure(clients, fraction, random.Random(0))
+        counts, wrong, conflicts = measure(clients, fraction, trials, random.Random(0))
         paper = ceil(round(log(clients) / -log(fraction), 9))
         median, most = np.quantile(counts, [0.5, 0.9], method="higher")
         print(
@@ -85,4 +87,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=TRIALS)
+    main(parser.parse_args().trials)

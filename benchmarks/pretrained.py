@@ -44,7 +44,9 @@ def main():
     for seed in range(arguments.seeds):
         chosen = settings(example, arguments.data_dir) | {"seed": seed, "precision": arguments.precision}
         with mock.patch("fedcip_client.training.accuracy", return_value=None):  # Only the end's is wanted.
-            run = finished(configure(None, chosen), arguments.runs / f"{example}-{seed}")
+            run = finished(
+                configure(None, chosen), arguments.runs / f"{example}-{seed}", arguments.most_rounds
+            )
         pairs.append(pair := (final_accuracy(run, members=1), accuracy(run, plaintext_twin(run))))
         print(f"| {seed} | {spread(pair[0])} | {spread(pair[1])} | {verdicts(example, run)} |", flush=True)
     protected, unprotected = np.transpose(pairs)

@@ -47,21 +47,25 @@ print(json.dumps([sum(os.times()[:4]), max(own, readers), outcome]))
 
 
 @cache
-def trained(name, data_dir, seed=0, decay=0.0):
+def _trained(name, data_dir, steps, seed, decay):
     if name == "resnet18":
         data = suspects.digits()
     else:
         samples = load_dataset("fashion-mnist", data_dir).train
         data = torch.tensor(samples.x) / 255, torch.tensor(samples.y)
     torch.manual_seed(seed)
-    return Leak.of(train(build_model(name, data[0].shape[1:], 10), data, STEPS[name], decay), data)
+    return Leak.of(train(build_model(name, data[0].shape[1:], 10), data, steps, decay), data)
 
 
-def recovery(data_dir, folder):
-    for name in STEPS:
-        leak = trained(name, data_dir)
+def trained(name, arguments, seed=0, decay=0.0):
+    return _trained(name, arguments.data_dir, arguments.steps or STEPS[name], seed, decay)
 
-        def tuned(weights, leak=leak, steps=STEPS[name] // 4):
+
+def recovery(arguments, folder):
+    for name in arguments.models or STEPS:
+        leak = trained(name, arguments)
+
+        def tuned(weights, leak=leak, steps=(arguments.steps or STEPS[name]) // 4):
             return weights_of(train(holding(leak.model, weights), leak.data, steps))
 
         def exported(weights, leak=leak):
@@ -79,16 +83,16 @@ def recovery(data_dir, folder):
                 f" of {leak.correlation(first):.3f}; disguised first: {leak.best(last):.3f}"
                 f" of {leak.correlation(leak.undone(last)):.3f}"
             )
-    leak = trained("mlp", data_dir, decay=5e-4)
+    leak = trained("mlp", arguments, decay=5e-4)
     weights = leak.views(leak.disguised(leak.copy)).views[-1].weights
     print(f"mlp with weight decay: {leak.correlation(weights):.3f}, bits {leak.agreement(weights):.3f}")
 
 
-def chance(data_dir, _, seeds=50):
+def chance(arguments, _):
     """The owner's copy trains on with its marks held in place, so that the other weights adapt."""
-    base, unrelated = trained("mlp", data_dir), weights_of(trained("mlp", data_dir, seed=1).model)
+    base, unrelated = trained("mlp", arguments), weights_of(trained("mlp", arguments, seed=1).model)
     agreements = []
-    for seed in range(seeds):
+    for seed in range(arguments.seeds):
         leak = Leak.of(base.model, base.data, seed, marks=6400)
         marks = leak.layout.gather(leak.reference, leak.hidden)
         for _ in range(5):
@@ -112,10 +116,10 @@ def audit(label, path, leak=None):
     print(f"{label}: {seconds:.2f} s, {peak // 1024} MiB, {outcome}")
 
 
-def cost(data_dir, folder):
-    for name in ("mlp", "resnet18"):
-        leak, path = trained(name, data_dir), folder / "suspect"
-        disguised, unrelated = leak.disguised(leak.copy), weights_of(trained(name, data_dir, seed=1).model)
+def cost(arguments, folder):
+    for name in arguments.models or ("mlp", "resnet18"):
+        leak, path = trained(name, arguments), folder / "suspect"
+        disguised, unrelated = leak.disguised(leak.copy), weights_of(trained(name, arguments, seed=1).model)
         suspects = {"plain": leak.copy, "disguised": disguised, "disguised, renamed": renamed(disguised)}
         for label, weights in (
             suspects | {"unrelated": unrelated, "unrelated, renamed": renamed(unrelated)}
@@ -151,11 +155,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data_dir")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--models", nargs="+", choices=STEPS, help="in place of those of recovery and cost")
+    parser.add_argument("--steps", type=int, help="of training, in place of each model's own number")
+    parser.add_argument("--seeds", type=int, default=50, help="of chance")
     arguments = parser.parse_args()
     torch.set_flush_denormal(True)  # Weight decay breeds denormals, which are slow.
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.parts:
-            parts[name](arguments.data_dir, Path(folder))
+            parts[name](arguments, Path(folder))
 
 
 if __name__ == "__main__":

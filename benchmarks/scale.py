@@ -1,6 +1,6 @@
 """How cost grows with the model and the cohort, and the largest runs that one machine takes.
 
-python -m benchmarks.scale [linear] [clients] [large] [memory]
+python -m benchmarks.scale [linear] [clients] [large] [memory] [--millions N]
 """
 
 import argparse
@@ -20,15 +20,19 @@ from fedcip_common.kit.progress import read_metrics
 from harness import federations
 
 
-def linear():
+def deep(arguments, millions):
+    return f"benchmarks.deep:m{millions if arguments.millions is None else arguments.millions}"
+
+
+def linear(arguments):
     print(f"| Values | Cohort | CPU s | ns for each value and client |\n{'|---' * 4}|")
     for millions, cohort in ((2, 5), (20, 5), (2, 50)):
-        layout, costs = time_rounds(f"benchmarks.deep:m{millions}", cohort, cohort, 1)
+        layout, costs = time_rounds(deep(arguments, millions), cohort, cohort, 1)
         cpu = medians(costs)["cpu"]
         print(f"| {layout.values:,} | {cohort} | {cpu:.1f} | {1e9 * cpu / layout.values / cohort:.0f} |")
 
 
-def clients():
+def clients(_):
     task = {"dataset": "fashion-mnist", "data-dir": "/usr/share/datasets/fashion-mnist"}
     federation = {"clients": 1000, "fraction": 0.05, "rounds": 3}
     with tempfile.TemporaryDirectory() as scratch:
@@ -36,14 +40,14 @@ def clients():
         on_the_engine(config, Path(scratch, "run"))
 
 
-def large():
+def large(arguments):
     with tempfile.TemporaryDirectory() as scratch:
-        on_the_engine(configure(Path(scratch), "benchmarks.deep:m100", 3, 3, 1), Path(scratch, "run"))
+        on_the_engine(configure(Path(scratch), deep(arguments, 100), 3, 3, 1), Path(scratch, "run"))
 
 
-def memory():
+def memory(arguments):
     """The ServerApp has a process of its own only in a deployment."""
-    deployment.measure("benchmarks.deep:m30", clients=3, rounds=2)
+    deployment.measure(deep(arguments, 30), clients=3, rounds=2)
 
 
 def on_the_engine(config, folder):
@@ -75,5 +79,7 @@ if __name__ == "__main__":
     runs = {each.__name__: each for each in (linear, clients, large, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=list(runs))
-    for name in parser.parse_args().runs:
-        runs[name]()
+    parser.add_argument("--millions", type=int, help="of parameters, in place of each deep model's own")
+    options = parser.parse_args()
+    for name in options.runs:
+        runs[name](options)

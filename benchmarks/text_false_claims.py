@@ -1,6 +1,6 @@
 """Try to get a false claim: fresh triggers in each trial, against classifiers that never saw them.
 
-    python benchmarks/text_false_claims.py DATA [--trials 1000]
+    python benchmarks/text_false_claims.py DATA [--trials 1000] [--documents 5000]
 
 The suspects are trained on 5,000 documents. Each trial makes triggers from 280 of those, with a new key.
 """
@@ -20,10 +20,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", help="documents of two classes")
     parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--documents", type=int, default=5000, help="on which the suspects are trained")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     chance = random.Random(0)
-    rows = chance.sample(list(zip(*text.read(arguments.data), strict=True)), 5000)
+    rows = chance.sample(list(zip(*text.read(arguments.data), strict=True)), arguments.documents)
     unmarked = text.train(*zip(*rows, strict=True))
     other = text.make(*zip(*rows, strict=True), key=b"somebody else's key")
     first, second = unmarked.classes

@@ -44,20 +44,16 @@ def simulate(
         if history.rounds:
             say(f"Resuming after round {len(history.rounds)}.")
         started = time.time()
-        with (out / "flower" / "simulation.log").open("wb", buffering=0) as log:
-            outcome = _run(config, out, lock, say, sys.stderr.buffer if verbose else log)
+        log = (out / "flower" / "simulation.log").open("wb", buffering=0)
+        with log, superlink(sys.stderr.buffer if verbose else log, [lock]) as start:
+            control, run = start(app_bundle(str(out.resolve())), resources(config, out))
+            outcome = _follow(control, run, server, config.federation.rounds, say)
 
         status = read_status(server)
         if status is None or status.state not in ("finished", "stopped"):
             raise RuntimeError(f"The simulation ended early: {outcome}. Flower's output is in {log.name}.")
         if status.message:
             raise RunStoppedError(status.message + _client_complaint(out, started))
-
-
-def _run(config: Config, out: Path, lock: int, say: Say, log: BinaryIO) -> str | None:
-    with superlink(log, [lock]) as start:
-        control, run = start(app_bundle(str(out.resolve())), resources(config, out))
-        return _follow(control, run, out / "server", config.federation.rounds, say)
 
 
 @contextmanager

@@ -15,16 +15,8 @@ from fedcip_common.crypto import signing
 from fedcip_common.errors import InputError
 from fedcip_common.flower.messages import failure
 from fedcip_common.kit.kits import LOG_FILE, ClientKit, ClientSecrets, client_folders, open_kit
-from fedcip_common.protocol import wire
-from fedcip_common.protocol.messages import (
-    Answer,
-    Failure,
-    FinalRequest,
-    JoinRequest,
-    ModelRequest,
-    Reply,
-    TrainRequest,
-)
+from fedcip_common.protocol import messages, wire
+from fedcip_common.protocol.messages import Answer, Failure, FinalRequest, JoinRequest, TrainRequest
 
 REQUESTS: dict[str, type[JoinRequest | TrainRequest | FinalRequest]] = {
     MessageType.QUERY: JoinRequest,
@@ -45,7 +37,7 @@ def respond(message: Message, context: Context) -> Message:
         request = _servers_request(kit, message)
         answer, ciphertext = _answer(kit, request, message)
         bookmark = kept_line(kit) if isinstance(request, JoinRequest) else None
-        reply = Reply(client=kit.secrets.name, nonce=request.nonce, answer=answer, bookmark=bookmark)
+        reply = messages.Reply(client=kit.secrets.name, nonce=request.nonce, answer=answer, bookmark=bookmark)
         return Message(
             wire.pack(signing.sign(kit.secrets.signing_key, "reply", reply), ciphertext), reply_to=message
         )
@@ -67,7 +59,7 @@ def _servers_request(kit: ClientKit, message: Message) -> JoinRequest | TrainReq
     """Raises ValueError unless the server wrote it for this member."""
     body = signing.verify(kit.terms.server_key, "request", wire.header_of(message.content))
     request = REQUESTS[message.metadata.message_type].model_validate_json(body)
-    if isinstance(request, ModelRequest) and request.client != kit.secrets.name:
+    if isinstance(request, messages.ModelRequest) and request.client != kit.secrets.name:
         raise ValueError("The delivery is for another member.")
     return request
 

@@ -1,11 +1,15 @@
 """How the commands that give a verdict show it, and how they reach a running tracer."""
 
+from collections.abc import Callable
+from functools import update_wrapper
+from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedcip.cli.status import BAD_INPUT, NO_EVIDENCE
+from fedcip_common.files import refuse_existing
 
 if TYPE_CHECKING:
     from fedcip_tracer.case import JudgedCase
@@ -26,8 +30,7 @@ def _page(path: Path | None) -> Path | None:
 
 
 def _new(path: Path) -> Path:
-    if path.exists():
-        raise typer.BadParameter(f"{path} exists already.")
+    refuse_existing(path)
     return _in_a_folder(path)
 
 
@@ -53,6 +56,20 @@ Authority = Annotated[
         help="Who signed the tracer's certificate, in PEM.",
     ),
 ]
+
+
+def on_tracer(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options that reach a running tracer, and its client as the first argument."""
+
+    def connected(url: Url, token_file: TokenFile = None, authority: Authority = None, **own: object) -> None:
+        from fedcip_tracer.service.client import TracerClient
+
+        command(TracerClient(url, token_file, authority), **own)
+
+    both = [*signature(command).parameters.values()][1:] + [*signature(connected).parameters.values()][:-1]
+    update_wrapper(connected, command, ("__name__", "__doc__"))
+    vars(connected)["__signature__"] = Signature([each.replace(kind=each.KEYWORD_ONLY) for each in both])
+    return connected
 
 
 def announce(report: "Report", as_json: bool, page: Path | None, case: "JudgedCase | None" = None) -> None:

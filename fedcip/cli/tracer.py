@@ -1,13 +1,16 @@
 """The commands that run the tracer as a service, look after it, and check its evidence."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedcip.cli.options import AsJson, FederationFolders, Handovers
-from fedcip.cli.reporting import Authority, NewFile, Suspects, TokenFile, Url
+from fedcip.cli.reporting import NewFile, Suspects, on_tracer
 from fedcip_common.logs import show_logs
+
+if TYPE_CHECKING:
+    from fedcip_tracer.service.client import TracerClient
 
 NOT_CONFIRMED = 1
 
@@ -47,20 +50,16 @@ def serve(
 
 
 @app.command()
+@on_tracer
 def ledger(
-    url: Url,
+    tracer: "TracerClient",
     newer: Annotated[
         Path | None, typer.Option("--bring-in", metavar="PATH", help="A hand-over that extends the one held.")
     ] = None,
     as_json: AsJson = False,
-    token_file: TokenFile = None,
-    authority: Authority = None,
 ) -> None:
     """Show which ledger a running tracer holds, or bring in a newer one."""
-    from fedcip_tracer.service.client import TracerClient
-
-    remote = TracerClient(url, token_file, authority)
-    ledgers = [remote.bring_in(newer)] if newer else remote.ledgers()
+    ledgers = [tracer.bring_in(newer)] if newer else tracer.ledgers()
     if as_json:
         typer.echo(ledgers[0].model_dump_json(indent=2))
         return
@@ -80,16 +79,13 @@ def ledger(
 
 
 @app.command()
+@on_tracer
 def log(
-    url: Url,
+    tracer: "TracerClient",
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many of the newest entries.")] = 50,
-    token_file: TokenFile = None,
-    authority: Authority = None,
 ) -> None:
     """Show who asked a running tracer what."""
-    from fedcip_tracer.service.client import TracerClient
-
-    for entry in reversed(TracerClient(url, token_file, authority).log(limit)):
+    for entry in reversed(tracer.log(limit)):
         who = f"{entry.auditor or '(not let in)'} at {entry.address}"
         typer.echo(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {who}  {entry.request}  {entry.status}")
         for line in entry.detail.splitlines():

@@ -19,7 +19,6 @@ from fedcip_common.kit.kits import OwnerKit
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.orders import read_orders, with_membership_orders
 from fedcip_common.ledger.records import Enrolled, Revoked
-from fedcip_common.watermark.marks import regions
 
 
 def enrol(federation: Path, handover: Path | None, name: str, out: Path | None = None) -> tuple[Path, Path]:
@@ -30,10 +29,8 @@ def enrol(federation: Path, handover: Path | None, name: str, out: Path | None =
         _check_newcomer(owner, history, name, region)
         out = out or owner.folder.resolve().parent / "clients" / name
         refuse_existing(out)
-        terms, staging = owner.terms, out.with_name(f".{out.name}.enrolling")
-        positions = regions(owner.secrets.audit.region_key, terms.layout, terms.marks.bits, region + 1)[
-            region
-        ]
+        staging = out.with_name(f".{out.name}.enrolling")
+        positions = owner.terms.regions(owner.secrets.audit, region + 1)[region]
         settings = local_settings(stored_config(owner.folder), name)
         shutil.rmtree(staging, ignore_errors=True)
         order = view.give(issue_client_kit(owner, staging, name, region, positions, settings))

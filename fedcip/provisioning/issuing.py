@@ -17,7 +17,6 @@ from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import open_ledger
 from fedcip_common.ledger.records import Checkpoint, Opening
 from fedcip_common.watermark.fingerprints import measure_levels
-from fedcip_common.watermark.marks import regions
 
 
 def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
@@ -63,7 +62,7 @@ def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
     credentials.write_contact(owner.folder, contact)
 
     names = config.federation.clients
-    positions = regions(audit.region_key, layout, terms.marks.bits, len(names))
+    positions = terms.regions(audit, len(names))
     members = [
         issue_client_kit(
             owner,

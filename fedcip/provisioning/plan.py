@@ -62,13 +62,13 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
         problems = list(validators.own_functions(model, config, data, hooks))
 
     weights, marks, shift = weights_of(model, layout), None, None
-    problems += validators.values_out_of_range(layout, weights)
+    problems += (out_of_range := list(validators.values_out_of_range(layout, weights)))
     clients, cycles = len(federation.clients), federation.schedule.final_cycle
     try:
         marks = plan_marks(layout.carrier_size, clients, cycles, config.watermark.bits)
     except InputError as error:
         problems.append(str(error))
-    if marks and batches and ":" in task.model:  # The built-in models start untrained.
+    if marks and batches and not out_of_range and ":" in task.model:  # The built-in models start untrained.
         shift = validators.measure_shift(
             model, layout, weights, batches, marks.marked, config.watermark.fingerprint
         )

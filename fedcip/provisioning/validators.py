@@ -18,8 +18,8 @@ from fedcip_client.marking import STRENGTH
 from fedcip_client.weights import fixed_of, load_into
 from fedcip_common.config.models import Config
 from fedcip_common.errors import InputError
-from fedcip_common.model.layout import BLOCK, Layout, Weights
-from fedcip_common.watermark.fingerprints import FINAL_STRENGTH, MAX_BLOCKS, rms
+from fedcip_common.model.layout import Layout, Weights
+from fedcip_common.watermark.fingerprints import Fingerprints, Pattern, measure_levels, rms
 
 LARGEST_PARAMETER = 2.0**16
 FEWEST_STEPS = 2**6
@@ -124,10 +124,12 @@ def measure_shift(
 ) -> Shift:
     """With random positions and bits, as any federation's are. `marked` is their share of the carriers."""
     rng, changed = np.random.default_rng(0), dict(weights)
-    covered = min(1, MAX_BLOCKS * BLOCK / layout.carrier_size) if fingerprint else 0
+    if fingerprint:
+        changed = Fingerprints(rng.bytes(32), layout).applied(
+            weights, Pattern(""), measure_levels(layout, weights)
+        )
     for tensor in layout.carriers:
-        values, scale = weights[tensor.name].copy(), rms(weights[tensor.name])
-        values += (rng.random(values.shape, np.float32) - 0.5) * (sqrt(12 * covered) * FINAL_STRENGTH * scale)
+        values, scale = changed[tensor.name].copy(), rms(weights[tensor.name])
         positions = rng.integers(values.size, size=round(marked * values.size))
         values.flat[positions] = STRENGTH * scale * rng.choice([-1, 1], positions.size)
         changed[tensor.name] = values

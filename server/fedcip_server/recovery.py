@@ -11,17 +11,10 @@ from fedcip_common.errors import InputError, LedgerError
 from fedcip_common.kit.bookmarks import Bookmark, bookmark_of, unaccounted
 from fedcip_common.kit.checkpoints import checkpoint_digest, load_checkpoint, save_checkpoint
 from fedcip_common.kit.kits import ServerKit
+from fedcip_common.ledger import orders
 from fedcip_common.ledger.file import LedgerWriter
 from fedcip_common.ledger.history import History
-from fedcip_common.ledger.orders import (
-    clash,
-    copy_order,
-    is_due,
-    order_files,
-    read_order,
-    read_orders,
-    with_membership_orders,
-)
+from fedcip_common.ledger.orders import clash, is_due, read_order, read_orders, with_membership_orders
 from fedcip_common.ledger.records import Gap, Resuming
 from fedcip_common.watermark.fingerprints import Fingerprints, Pattern
 
@@ -60,12 +53,12 @@ def accept_order(kit: ServerKit, path: Path) -> None:
     history = kit.read_ledger(kit.folder).history
     if reason := clash(order, with_membership_orders(history, read_orders(kit.folder, kit.terms.owner_key))):
         raise RefusedOrderError(reason)
-    copy_order(path, kit.folder)
+    orders.copy_order(path, kit.folder)
 
 
 def fetch_orders(kit: ServerKit, folder: Path) -> None:
     """Accept those in a hand-over or the owner's kit that the server's kit lacks."""
-    for path in order_files(folder):
+    for path in orders.order_files(folder):
         try:
             if not (kit.folder / "orders" / path.name).exists():
                 accept_order(kit, path)

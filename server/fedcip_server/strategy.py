@@ -127,22 +127,14 @@ class EncryptedFedAvg(Strategy):
         if len(total.uploads) >= MIN_UPLOADS:
             if not hides_each([self._shares[name] for name in total.uploads]):
                 self._left_out = collector.faults
-                logger.info(
-                    f"Round {server_round} is held again, without {describe_faults(collector.faults)}."
-                )
+                logger.info(f"Round {server_round} is held again without {describe_faults(self._left_out)}.")
                 return None, None
-            checkpoint, model = total.result(
-                self._schedule.mark_written_in(server_round, self._history.branch)
-            )
+            checkpoint, model = total.result(server_round)
             save_checkpoint(self._kit.folder, checkpoint.number, model)
             self._loaded = checkpoint.number, CachedCiphertext(model)
-        self._ledger.append(
-            [
-                records.Round(
-                    round=server_round, uploads=total.digests, faults=collector.faults, checkpoint=checkpoint
-                )
-            ]
-        )
+        uploads, faults = total.digests, collector.faults
+        record = records.Round(round=server_round, uploads=uploads, faults=faults, checkpoint=checkpoint)
+        self._ledger.append([record])
         prune_checkpoints(self._kit.folder, self._history.head.number)
         cycle = self._schedule.cycle_of(server_round)
         return None, self._publish(collector.metrics(server_round, cycle, applied=checkpoint is not None))

@@ -22,7 +22,7 @@ def test_a_plain_copy_is_seen_once_and_as_it_is(leak_of, name):
     leak = leak_of(name)
     result = leak.views(leak.copy)
     (view,) = result.views
-    assert not view.used_reference
+    assert view.name == "as found"
     assert not result.notes
     np.testing.assert_equal(view.weights, suspects.carriers_alone(leak.copy, leak.layout))
 
@@ -36,7 +36,7 @@ def test_a_disguise_hides_fingerprint_and_marks_until_it_is_realigned(leak_of, n
     assert abs(leak.correlation(found.weights)) < 0.05
     assert leak.correlation(realigned.weights) > 0.98
     assert leak.agreement(realigned.weights) == 1
-    assert realigned.used_reference
+    assert realigned.name.startswith("realigned")
     assert "realigned" in result.notes[0]
 
 
@@ -167,7 +167,7 @@ def test_an_unrelated_model_agrees_with_marks_by_chance_unless_they_are_left_in_
         marked = Leak.of(leak.model, leak.data, seed, marks=2000)
         seen = marked if hide else replace(marked, hidden=marked.hidden[:0])
         view = seen.views(marked.disguised(unrelated, seed)).views[-1]
-        assert view.used_reference
+        assert view.name.startswith("realigned")
         signs = np.sign(marked.layout.gather(view.weights, marked.hidden))
         return np.sum(signs == marked.bits), np.count_nonzero(signs)
 

@@ -22,7 +22,6 @@ from fedcip_common.ledger.history import KEPT, History
 from fedcip_common.ledger.orders import clash, read_orders
 from fedcip_common.ledger.records import Checkpoint, Enrolled
 from fedcip_common.model.layout import Integers, Weights
-from fedcip_common.watermark.marks import regions
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,7 @@ class Evidence:
     def marked_positions(self) -> Integers:
         """A row for each member, in the ledger's order."""
         numbers = [member.region for member in self.ledger.history.members.values()]
-        return regions(self.secret.region_key, self.terms.layout, self.terms.marks.bits, max(numbers) + 1)[
-            numbers
-        ]
+        return self.terms.regions(self.secret, max(numbers) + 1)[numbers]
 
 
 @dataclass(frozen=True)
@@ -67,10 +64,8 @@ class Scope:
     def named(cls, opened: Sequence[tuple[OwnerKit, Evidence]], missing: Iterable[Missing]) -> Self:
         names = [name_of(kit) if len(opened) > 1 else "" for kit, _ in opened]
         federations = (
-            replace(
-                evidence, name=f"{name}-{kit.secrets.commitment.hex()[:8]}" if names.count(name) > 1 else name
-            )
-            for name, (kit, evidence) in zip(names, opened, strict=True)
+            replace(each, name=name + f"-{kit.secrets.commitment.hex()[:8]}" * (names.count(name) > 1))
+            for name, (kit, each) in zip(names, opened, strict=True)
         )
         return cls(tuple(federations), tuple(missing))
 
@@ -111,10 +106,8 @@ def assign_handovers(kits: Sequence[OwnerKit], handovers: Iterable[Path]) -> lis
 def open_evidence(federation: Path, handover: Path | None = None) -> Evidence:
     """Of this federation alone."""
     kit = open_owner_kit(federation)
-    with ExitStack() as stack:
-        return _open(
-            kit, [stack.enter_context(unpacked(handover))] if handover else find_handovers(kit.folder)
-        )
+    with unpacked(handover or kit.folder) as place:
+        return _open(kit, [place] if handover else find_handovers(place))
 
 
 def newest_ledger(kit: OwnerKit, handovers: Sequence[Path]) -> tuple[Ledger, list[Path]]:
@@ -125,10 +118,8 @@ def newest_ledger(kit: OwnerKit, handovers: Sequence[Path]) -> tuple[Ledger, lis
             ledgers[place] = kit.read_ledger(place)
     for place, ledger in ledgers.items():
         if all(supersedes(ledger, other, kit.terms) for other in ledgers.values()):
-            return ledger, [
-                place,
-                *(each for each in ledgers if each != place and not ledger.fork(ledgers[each])),
-            ]
+            older = (each for each in ledgers if each != place and not ledger.fork(ledgers[each]))
+            return ledger, [place, *older]
     raise LedgerError(
         f"The ledgers in {' and '.join(map(str, ledgers))} tell different histories, so the server's kit was "
         "restored from a copy. Have `fedcip proceed` record the gap, or choose one with --handover."

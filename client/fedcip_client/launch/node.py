@@ -20,16 +20,9 @@ from fedcip_common.config.models import LocalSettings, anchored, split_address
 from fedcip_common.errors import InputError
 from fedcip_common.files import locked
 from fedcip_common.flower.fleet import DROPPED, Fleet, Session, is_login
-from fedcip_common.kit import liveness
+from fedcip_common.kit import kits, liveness
 from fedcip_common.kit.credentials import Contact, read_contact
-from fedcip_common.kit.kits import (
-    FINAL_FILE,
-    LOCAL_FILE,
-    ClientKit,
-    ClientSecrets,
-    open_kit,
-    write_local_settings,
-)
+from fedcip_common.kit.kits import FINAL_FILE, LOCAL_FILE, ClientKit, ClientSecrets, open_kit
 from fedcip_common.protocol.wire import FAREWELL
 
 RETRY_SECONDS = 2
@@ -53,7 +46,7 @@ def run_client(folder: Path, server: str | None, changes: Mapping[str, object]) 
         settings = changed_settings(before, changes, contact)
         samples = worker.count_samples(anchored(settings, kit.folder))
         if settings != before:
-            write_local_settings(kit.folder, settings)
+            kits.write_local_settings(kit.folder, settings)
         part = f"share {share.index + 1} of {share.of} of " if (share := settings.share) else ""
         logger.info(
             f"{kit.secrets.name} trains on {samples:,} samples: {part}{settings.loaders or settings.dataset}."

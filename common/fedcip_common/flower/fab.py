@@ -8,32 +8,25 @@ from flwr.cli.build import build_fab_from_files
 
 from fedcip_common.flower.environment import prepare_home, private_environment
 
+MANIFEST = """
+[project]
+name = "fedcip-federation"
+version = "1.0.0"
+description = "A FedCIP federation"
+license = "LicenseRef-private"
+dependencies = []
+
+[tool.flwr.app]
+publisher = "fedcip"
+components = { serverapp = "fedcip_server.app:app", clientapp = "fedcip_client.app:app" }
+
+[tool.flwr.app.config]
+"""
+
 
 def app_manifest(federation: str = "") -> bytes:
     """`federation` is the folder in which a simulation finds the kits."""
-    return tomli_w.dumps(
-        {
-            "project": {
-                "name": "fedcip-federation",
-                "version": "1.0.0",
-                "description": "A FedCIP federation",
-                "license": "LicenseRef-private",
-                "dependencies": [],
-            },
-            "tool": {
-                "flwr": {
-                    "app": {
-                        "publisher": "fedcip",
-                        "components": {
-                            "serverapp": "fedcip_server.app:app",
-                            "clientapp": "fedcip_client.app:app",
-                        },
-                        "config": {"federation": federation},
-                    }
-                }
-            },
-        }
-    ).encode()
+    return (MANIFEST + tomli_w.dumps({"federation": federation})).encode()
 
 
 def app_bundle(federation: str = "") -> bytes:

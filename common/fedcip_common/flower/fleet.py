@@ -18,11 +18,7 @@ from flwr.proto import fleet_pb2
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
-from flwr.supercore.inflatable.inflatable_utils import (
-    ObjectPullError,
-    ObjectPushError,
-    pull_and_inflate_object_from_tree,
-)
+from flwr.supercore.inflatable import inflatable_utils as transfers
 from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_key_to_bytes
 from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
@@ -33,7 +29,7 @@ from fedcip_common.flower.environment import FLEET_CALLS, FLEET_PATH
 from fedcip_common.flower.messages import push, set_id
 from fedcip_common.kit.credentials import SERVER_NAME, Contact
 
-DROPPED = ObjectPullError, ObjectPushError
+DROPPED = transfers.ObjectPullError, transfers.ObjectPushError
 """What a session raises if the server has dropped a message that was on its way."""
 
 Request = TypeVar("Request")
@@ -58,7 +54,7 @@ class Session:
         run, tree = response.messages_list[0].metadata.run_id, response.message_object_trees[0]
         pull = partial(self._persist, self._client.PullObject)
         confirm = partial(self._persist, self._client.ConfirmMessageReceived)
-        message = pull_and_inflate_object_from_tree(
+        message = transfers.pull_and_inflate_object_from_tree(
             tree,
             calls.make_pull_object_fn_protobuf(pull, self.node, run),
             calls.make_confirm_message_received_fn_protobuf(confirm, self.node, run),

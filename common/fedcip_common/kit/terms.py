@@ -3,10 +3,11 @@
 from typing import Literal
 
 from fedcip_common.config.models import Federation, Training, Watermark
-from fedcip_common.model.layout import Layout
+from fedcip_common.crypto.keys import AuditSecret
+from fedcip_common.model.layout import Integers, Layout
 from fedcip_common.model.symmetry import Symmetries
 from fedcip_common.schema import Schema
-from fedcip_common.watermark.marks import MarkPlan
+from fedcip_common.watermark.marks import MarkPlan, regions
 
 
 class Adapter(Schema):
@@ -47,3 +48,7 @@ class Terms(Schema):
     owner_key: bytes
     server_key: bytes
     after: Predecessor | None = None
+
+    def regions(self, secret: AuditSecret, count: int) -> Integers:
+        """The positions of the first `count` members' marks, one member to a row."""
+        return regions(secret.region_key, self.layout, self.marks.bits, count)

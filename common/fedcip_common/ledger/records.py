@@ -151,19 +151,5 @@ class Resuming(Schema):
 
 Order = Annotated[Enrolled | Revoked | Finishing | Proceeding | Resuming, Field(discriminator="kind")]
 """What the owner can ask for."""
-Record = Annotated[
-    Opening
-    | Enrolled
-    | Revoked
-    | Finishing
-    | Proceeding
-    | Joined
-    | Cohort
-    | Delivery
-    | Round
-    | Halted
-    | Restored
-    | Gap
-    | Closing,
-    Field(discriminator="kind"),
-]
+_OfTraining = Joined | Cohort | Delivery | Round | Halted | Proceeding | Restored | Gap | Finishing
+Record = Annotated[Opening | Enrolled | Revoked | _OfTraining | Closing, Field(discriminator="kind")]

@@ -28,7 +28,6 @@ UNMOVED = 0.9
 @dataclass(frozen=True)
 class View:
     name: str
-    used_reference: bool
     weights: Weights
     """The carriers that could be matched, under the layout's names and in its shapes."""
 
@@ -71,7 +70,7 @@ def _views_of_one(
     """The likeliest copy, and the keys of its tensors if it is one."""
     guesses = match_blind(suspect, places)
     found = {name: guesses[name].read() for name in carriers if name in guesses}
-    result = [View("as found", False, found)] if found else []
+    result = [View("as found", found)] if found else []
     keys, notes = {name: source.key for name, source in guesses.items()}, []
 
     if targets is None:
@@ -86,7 +85,7 @@ def _views_of_one(
         sure = {name: values for name, values in matched.items() if name not in doubtful}
         for label, weights in (("realigned", sure), ("realigned, with doubtful layers", matched)):
             if weights and not any(_is_same(weights, view.weights) for view in result):
-                result.append(View(label, True, weights))
+                result.append(View(label, weights))
         if moved := [name for name in sure if _was_moved(sure[name], found.get(name))]:
             notes.append(f"Channels were realigned to the owner's copy in {listed(moved)}.")
         if doubtful:

@@ -18,18 +18,8 @@ from fedcip_common.kit.handover import hand_over
 from fedcip_common.kit.kits import TERMS_FILE
 from fedcip_tracer.case import JudgedCase
 from fedcip_tracer.report.schema import Report
-from fedcip_tracer.service.schemas import (
-    AUDITOR_HEADER,
-    AUDITOR_VARIABLE,
-    TOKEN_VARIABLE,
-    CaseSummary,
-    HeldLedger,
-    LogEntry,
-    Problem,
-    check_token,
-    lines,
-    one_line,
-)
+from fedcip_tracer.service import schemas
+from fedcip_tracer.service.schemas import TOKEN_VARIABLE, CaseSummary, HeldLedger, LogEntry, lines, one_line
 
 T = TypeVar("T")
 Part = tuple[str, str, Path]
@@ -49,8 +39,8 @@ class TracerClient:
             raise InputError(f"The tracer's address must start with http:// or https://, unlike {url!r}.")
         self._url = url.rstrip("/")
         self._headers = {
-            "Authorization": f"Bearer {check_token(token, str(token_file or TOKEN_VARIABLE))}",
-            AUDITOR_HEADER: quote(one_line(os.environ.get(AUDITOR_VARIABLE) or _account())),
+            "Authorization": f"Bearer {schemas.check_token(token, str(token_file or TOKEN_VARIABLE))}",
+            schemas.AUDITOR_HEADER: quote(one_line(os.environ.get(schemas.AUDITOR_VARIABLE) or _account())),
         }
         self._verify = ssl.create_default_context(cafile=authority)
 
@@ -122,7 +112,7 @@ class TracerClient:
         if response.is_success:
             return response.content
         try:
-            detail = lines(Problem.model_validate_json(response.content).detail)
+            detail = lines(schemas.Problem.model_validate_json(response.content).detail)
         except ValueError:
             detail = (
                 f"{self._url} answered with status {response.status_code}, and not as a FedCIP tracer does."

@@ -7,6 +7,7 @@ deployment in deployment.py.
 import argparse
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -83,6 +84,9 @@ def commands(watch):
     run("simulate", "settings.toml", "--out", "run")
     run("status", "run")
     run("handover", "run", "--out", "handover")
+    run("backup", *there, "--out", "backup")
+    run("init --after", "run", "settings.toml", "--out", "next")
+    shutil.rmtree("run/owner/relatives")  # The audits below are of one federation.
     run("export", *there, "--out", "owners.safetensors")
     run("trace", LEAK, *there)
     run("trace --report", "report.html", LEAK, *there)

@@ -61,7 +61,7 @@ def test_a_case_from_opening_to_the_arbiter(fedcip, federation, tmp_path, monkey
 
     bundle, disclosure = tmp_path / "evidence.zip", tmp_path / "disclosure"
     fedcip("case", "bundle", number, "--out", bundle)
-    assert "exists already" in fedcip("case", "bundle", number, "--out", bundle, status=2)
+    assert "already exists" in fedcip("case", "bundle", number, "--out", bundle, status=2)
     assert "forge" in fedcip("tracer", "disclose", bundle, "--federation", federation, "--out", disclosure)
     check = ["tracer", "verify", bundle, leak, "--disclosure", disclosure, "--commitment"]
     assert fedcip(*check, case["report"]["ledger"]["commitment"]).startswith("The bundle is confirmed.")

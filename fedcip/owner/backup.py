@@ -23,10 +23,8 @@ FILES = (kits.TERMS_FILE, kits.INITIAL_FILE, kits.FIXED_FILE, CONFIG_FILE, CONTA
 
 
 def back_up(federations: Sequence[Path], handovers: Sequence[Path], out: Path) -> Scope:
-    """Returns what an audit finds in the backup. Raises InputError if that is not all that it needs."""
+    """Returns what an audit finds in the backup. Raises InputError, after copying, if that is not all."""
     family = find_family(federations)
-    if family.missing:
-        raise InputError(family.missing[0].advice)
     _require_own(family.kits[0], out)
     with ExitStack() as stack:
         given = assign_handovers(family.kits, [stack.enter_context(unpacked(each)) for each in handovers])
@@ -34,6 +32,8 @@ def back_up(federations: Sequence[Path], handovers: Sequence[Path], out: Path) -
             home = _home_of(kit, out) if number else out
             _copy(kit, newest_ledger(kit, places or find_handovers(kit.folder))[1], home)
     scope = open_scope([out, *(out / RELATIVES).glob("*/")])
+    if scope.missing:
+        raise InputError(f"The backup in {out} is not whole. {scope.missing[0].advice}")
     for evidence in scope.federations:
         if evidence.owners_copy is None or not evidence.copy_is_current:
             raise InputError(

@@ -93,6 +93,8 @@ def test_orders_hold_though_the_owners_kit_has_lost_them_too(tmp_path, fedcip):
     fedcip("proceed", "--federation", folder)
     run(folder)
     assert not final_copy(folder, "client-00").exists()
+    kept = final_copy(folder, "late").with_stem("model-before-gap-1")
+    assert kept.read_bytes() == first_copy.read_bytes() != final_copy(folder, "late").read_bytes()
     for path in (first_copy, final_copy(folder, "late")):
         assert trace(folder, path).accused == ("late",)
 

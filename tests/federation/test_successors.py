@@ -59,6 +59,8 @@ def test_a_missing_relative_is_an_error_and_never_a_finding(family, tmp_path, fe
     assert "another --federation" in fedcip("trace", leak, "--federation", root / "q1", expect=2)
     assert trace(root / "q1", final_copy(root / "q1", "bob")).accused == ("bob",)
     assert "predecessor" in fedcip("trace", final_copy(root / "q1", "bob"), "--federation", away, expect=2)
+    assert "not whole" in fedcip("backup", "--federation", away, "--out", tmp_path / "part", expect=2)
+    assert trace(tmp_path / "part", leak).accused == ("erin",), "what is at hand is copied all the same"
     assert api.trace(leak, federation=[root / "q1", away]).accused == ("erin",)
 
 

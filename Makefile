@@ -42,7 +42,7 @@ test-newest-flower: $(VENV)/.installed-dev
 	rm -rf .flower-newest
 	$(BIN)/python -m pip install --quiet --target .flower-newest 'flwr[simulation]'
 	ls -d .flower-newest/flwr-*
-	PYTHONPATH=$(CURDIR)/.flower-newest $(BIN)/pytest -n 2 tests/cli/test_simulate.py \
+	PYTHONPATH=$(CURDIR)/.flower-newest $(BIN)/pytest -n 2 -m '' tests/cli/test_simulate.py \
 		$(addprefix tests/deployment/test_,link.py launchers.py compose_up.py)
 
 .PHONY: bench

@@ -1,4 +1,4 @@
-"""The repository's compose.yaml, run from provisioning to a verdict."""
+"""The repository's compose.yaml, run from provisioning to a verdict: `make e2e`."""
 
 import json
 
@@ -6,6 +6,8 @@ import pytest
 
 from harness.deployment import REPOSITORY, as_owner, history, status, verdict
 from harness.stage import Stage
+
+pytestmark = pytest.mark.e2e
 
 CALL_AS_A_MEMBER = """
 import http.client, json, ssl, sys

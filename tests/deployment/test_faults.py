@@ -40,13 +40,19 @@ def hold_round(stage):
     """Suspend the victim's trainer, and return it and the round that now waits for it."""
     trainer = stage.part(VICTIM, "spawn_main")
 
+    def last_line():
+        return stage.log(VICTIM).splitlines()[-1]
+
     def suspend_while_idle():
         trainer.suspend()
-        return stage.log(VICTIM).endswith(" to send.\n") or trainer.resume()
+        return last_line().endswith(" to send.") or trainer.resume()
 
-    stage.wait_for("the victim to be idle", suspend_while_idle)
-    stage.wait_for("the victim to be sent a model", lambda: stage.log(VICTIM).endswith(" Training.\n"))
-    return trainer, len(history(stage).rounds) + 1
+    while True:
+        stage.wait_for("the victim to be idle", suspend_while_idle)
+        stage.wait_for("a message for the victim", lambda: last_line().endswith((" Training.", " Joining.")))
+        if last_line().endswith(" Training."):
+            return trainer, len(history(stage).rounds) + 1
+        trainer.resume()  # A node that has reconnected may be asked to join a round or two later.
 
 
 def check_left_out(stage, number, fault):

@@ -5,16 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-import safetensors.torch
 
-from fedcip.provisioning import provision
+from fedcip.plaintext import Plaintext
+from fedcip.provisioning import provision, stored_config
 from fedcip.simulation import simulate
 from fedcip.testing import seeded
-from fedcip_client import training
-from fedcip_client.member import batch_order
-from fedcip_client.task import load_data, load_task, local_settings
-from fedcip_client.weights import load_into, weights_of
-from fedcip_common.kit.kits import FIXED_FILE, INITIAL_FILE, ClientSecrets, client_folders, open_kit
+from fedcip_common.kit.kits import client_folders
 from harness import federations
 
 NETWORKS = {
@@ -58,17 +54,15 @@ def finished(config, folder, most_rounds=None, engine=False):
     return folder
 
 
-def open_client(folder):
-    kit = open_kit(ClientSecrets, folder)
-    return kit, load_task(kit, local_settings(kit))
+def _plaintext(folder):
+    config = stored_config(folder / "owner")
+    return Plaintext(federations.owner(folder), federations.history(folder), config, config.training.device)
 
 
 def accuracy(folder, weights):
     """On the whole test set."""
-    kit, task = open_client(client_folders(folder)[0])
-    test = load_data(kit.terms, local_settings(kit).model_copy(update={"share": None}), kit.secrets.name)[1]
-    load_into(task.model, kit.terms.layout, weights, safetensors.torch.load_file(kit.folder / FIXED_FILE))
-    return training.accuracy(task.model, test, task.hooks)
+    plain = _plaintext(folder)
+    return plain.accuracy(weights, [plain.data(plain.terms.federation.clients[0], whole=True)[1]])
 
 
 def final_accuracy(folder, members=10):
@@ -81,25 +75,8 @@ def plaintext_twin(folder):
     """FedAvg with the run's first model, cohorts and batches, and no encryption, mark or fingerprint."""
     path = folder / "plaintext.safetensors"
     if not path.exists():
-        weights = safetensors.numpy.load_file(folder / "owner" / INITIAL_FILE)
-        for record in federations.history(folder).rounds:
-            results = [_train(folder / "clients" / name, weights, record.round) for name in record.uploads]
-            counts = [count for _, count in results]
-            weights = {
-                name: np.average([each[name] for each, _ in results], 0, counts).astype(np.float32)
-                for name in results[0][0]
-            }
-        safetensors.numpy.save_file(weights, path)
+        safetensors.numpy.save_file(_plaintext(folder).fedavg(federations.history(folder)), path)
     return safetensors.numpy.load_file(path)
-
-
-def _train(folder, weights, round_number):
-    kit, task = open_client(folder)
-    terms = kit.terms
-    load_into(task.model, terms.layout, weights, safetensors.torch.load_file(folder / FIXED_FILE))
-    order = batch_order(terms.federation.seed, kit.secrets.name, round_number)
-    training.train(task.model, task.train, terms.training, order, task.hooks)
-    return weights_of(task.model, terms.layout), len(task.train)
 
 
 def spread(values, scale=100, digits=2):

@@ -109,7 +109,11 @@ def chance(arguments, _):
 
 def audit(label, path, leak=None):
     """In a process of its own, with its imports and its readers."""
-    kit = pickle.dumps((leak.layout, leak.symmetries, leak.reference, leak.hidden)) if leak else b""
+    kit = (
+        pickle.dumps((leak.layout, leak.symmetries, leak.reference, leak.hidden, leak.strengths))
+        if leak
+        else b""
+    )
     seconds, peak, outcome = json.loads(
         subprocess.check_output([sys.executable, "-c", AUDIT, path], input=kit)
     )

@@ -10,10 +10,21 @@ from typing import TYPE_CHECKING
 from fedcip_common.errors import InputError, RunStoppedError
 
 if TYPE_CHECKING:
-    from fedcip.api import Report, Run, check, init, simulate, trace
+    from fedcip.api import Report, Run, check, compare, init, simulate, trace
     from fedcip_client.hooks import Client
 
-__all__ = ["Client", "InputError", "Report", "Run", "RunStoppedError", "check", "init", "simulate", "trace"]
+__all__ = [
+    "Client",
+    "InputError",
+    "Report",
+    "Run",
+    "RunStoppedError",
+    "check",
+    "compare",
+    "init",
+    "simulate",
+    "trace",
+]
 
 
 def __getattr__(name: str) -> object:

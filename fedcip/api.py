@@ -17,9 +17,10 @@ from fedcip_tracer.report.schema import Report
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedcip.comparison import Comparison
     from fedcip_client.hooks import EvaluateFunction, LoadersFunction, OptimizerFunction, TrainFunction
 
-__all__ = ["Report", "Run", "Settings", "check", "init", "simulate", "trace"]
+__all__ = ["Report", "Run", "Settings", "check", "compare", "init", "simulate", "trace"]
 
 Place = str | PathLike[str]
 
@@ -91,7 +92,8 @@ def check(
     from fedcip.provisioning.plan import make_plan
     from fedcip.provisioning.summary import summarise
 
-    return summarise(make_plan(configure(config, settings), folder_of(after) if after else None))
+    chosen = configure(config, settings)
+    return summarise(chosen, make_plan(chosen, folder_of(after) if after else None))
 
 
 def init(
@@ -122,6 +124,25 @@ def simulate(
         configure(config, settings), Path(out), say, after=folder_of(after) if after else None
     )
     return Run(Path(out))
+
+
+def compare(
+    config: Place | None = None,
+    *,
+    out: Place | Run | None = None,
+    after: Place | Run | None = None,
+    member: str | None = None,
+    say: Callable[[str], None] = print,
+    **settings: Unpack[Settings],
+) -> "Comparison":
+    """The federation beside plaintext FedAvg with the same draws, and beside `member` training alone.
+
+    The run is kept in `out`, if that is given. One that is there already is used.
+    """
+    from fedcip import comparison
+
+    folders = [folder_of(each) if each else None for each in (out, after)]
+    return comparison.compare(configure(config, settings), folders[0], folders[1], member, say)
 
 
 def trace(

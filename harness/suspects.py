@@ -81,18 +81,24 @@ class Leak:
     def of(cls, model, data, seed=0, marks=1280):
         rng = np.random.default_rng(seed)
         layout, reference = describe(model), weights_of(model)
-        positions = np.concatenate([np.r_[layout.spans[tensor.name]] for tensor in layout.carriers])
+        positions = np.concatenate([np.r_[layout.spans[tensor.name]] for tensor in layout.main_carriers])
         hidden, bits = rng.choice(positions, marks, replace=False), rng.choice([-1, 1], marks)
-        noise = {}
+        sizes = {tensor.name: rms(reference[tensor.name]) for tensor in layout.carriers}
         for tensor, inside, indices in layout.locate(hidden):
-            size = rms(reference[tensor.name])
-            reference[tensor.name].flat[indices] = 2 * size * bits[inside]
-            noise[tensor.name] = (0.2 * size * 3**0.5 * rng.uniform(-1, 1, tensor.shape)).astype(np.float32)
+            reference[tensor.name].flat[indices] = 2 * sizes[tensor.name] * bits[inside]
+        noise = {
+            each.name: (0.2 * sizes[each.name] * 3**0.5 * rng.uniform(-1, 1, each.shape)).astype(np.float32)
+            for each in layout.carriers
+        }
         return cls(model, data, layout, derive(model, data[0][:2]), hidden, bits, reference, noise)
 
     @property
     def copy(self):
         return self.reference | {name: self.reference[name] + noise for name, noise in self.noise.items()}
+
+    @property
+    def strengths(self):
+        return {name: rms(noise) for name, noise in self.noise.items()}
 
     def with_hidden(self, weights, values):
         weights = {name: tensor.copy() for name, tensor in weights.items()}
@@ -117,7 +123,7 @@ class Leak:
 
     def views(self, suspect):
         suspect = in_memory(suspect) if isinstance(suspect, dict) else suspect
-        return views(suspect, self.layout, self.symmetries, self.reference, self.hidden)
+        return views(suspect, self.layout, self.symmetries, self.reference, self.hidden, self.strengths)
 
     def correlation(self, weights):
         """Of the difference from the owner's copy with the fingerprint, outside the marks."""

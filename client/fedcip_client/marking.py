@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from fedcip_client.weights import Flat
 from fedcip_common.kit.terms import Terms
 from fedcip_common.model.layout import Integers, Tensor, Weights
-from fedcip_common.watermark.fingerprints import LOWEST_RMS, rms
+from fedcip_common.watermark.fingerprints import rms
 from fedcip_common.watermark.marks import chance, mark_bits
 
-STRENGTH = 2.0
-"""A marked weight's size, in units of the RMS of its layer's unmarked weights."""
+LOWEST_RMS = 2.0**-14
+"""As a share of the tensor's scale. It keeps the marks in a layer of zeros some steps wide."""
 FADED = 0.01
 """A mark that chance would match this often is gone. The tracer asks for a billion times less."""
 
@@ -61,5 +61,6 @@ class Region:
 
     def _strength(self, tensor: Tensor, values: torch.Tensor) -> float:
         # Marks raise the RMS that sets the next marks. This takes their part out again.
-        unmarked = rms(values) / sqrt(1 + (STRENGTH**2 - 1) * self.terms.marks.marked)
-        return min(max(STRENGTH * unmarked, LOWEST_RMS * 2.0**tensor.exponent), tensor.limit)
+        marks = self.terms.marks
+        unmarked = rms(values) / sqrt(1 + (marks.strength**2 - 1) * marks.marked)
+        return min(max(marks.strength * unmarked, LOWEST_RMS * 2.0**tensor.exponent), tensor.limit)

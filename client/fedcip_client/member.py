@@ -1,6 +1,7 @@
 """What a client does with each request."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import safetensors.torch
@@ -11,6 +12,8 @@ from fedcip_client import training
 from fedcip_client.bookmark import advance
 from fedcip_client.marking import Region
 from fedcip_client.seeding import seed_all
+from fedcip_client.sensitivity import recorded_calls, sensitivities
+from fedcip_client.strength import choose_levels
 from fedcip_client.task import load_task, local_settings
 from fedcip_client.updates import change_in_steps
 from fedcip_client.weights import Flat, as_held, flat_of, load_into, save_model
@@ -31,7 +34,6 @@ from fedcip_common.protocol.messages import (
     Upload,
 )
 from fedcip_common.randomness import source
-from fedcip_common.watermark.fingerprints import measure_levels
 from fedcip_common.watermark.stamp import stamped
 
 
@@ -50,7 +52,11 @@ class Member:
         self._task = load_task(kit, self._settings, joining)
         self._key = load_key(kit.secrets.ckks_key)
         self._cores = torch.get_num_threads()  # Encryption gets the cores that training does.
-        self._region = Region(kit.terms, np.array(kit.secrets.positions), kit.secrets.mark_key)
+        self._region = Region(kit.terms, np.array(kit.secrets.positions, np.int64), kit.secrets.mark_key)
+
+    @cached_property
+    def _fixed(self) -> dict[str, torch.Tensor]:
+        return safetensors.torch.load_file(self._kit.folder / FIXED_FILE)
 
     def join(self) -> Joining:
         return Joining(samples=len(self._task.train), triggers=self._task.triggers)
@@ -94,7 +100,8 @@ class Member:
         terms, layout, model = self._terms, self._terms.layout, self._task.model
         order = batch_order(terms.federation.seed, self._kit.secrets.name, request.round, branch)
         seed_all()
-        training.train(model, self._task.train, terms.training, order, self._task.hooks)
+        with recorded_calls(model) as calls:
+            training.train(model, self._task.train, terms.training, order, self._task.hooks)
         trained = flat_of(model, layout)
         _check_range(layout, trained)
         update = change_in_steps(
@@ -106,7 +113,8 @@ class Member:
         )
         mark = terms.federation.schedule.mark_written_in(request.round, branch)
         self._region.write(update, received, trained, request.share, mark, mark not in request.standing)
-        return update, measure_levels(layout, trained)
+        measured = sensitivities(model, calls) if terms.watermark.fingerprint else None
+        return update, choose_levels(layout, trained, self._fixed, measured)
 
     def _receive(self, request: ModelRequest, content: RecordDict) -> tuple[Weights, Evaluation]:
         """Decrypt a delivery into the model. Mishaps are ruled out first, since garbage halts the run."""
@@ -122,10 +130,10 @@ class Member:
             raise RefusalError("bad-delivery", f"Cannot use the delivery: {error}.") from error
         except GarbageError as error:
             raise RefusalError("off-grid", str(error)) from error
-        fixed = safetensors.torch.load_file(self._kit.folder / FIXED_FILE)
-        load_into(model, layout, weights, fixed)
+        load_into(model, layout, weights, self._fixed)
 
-        matches = self._region.matches(weights, max(request.standing)) if request.standing else None
+        is_marked = request.standing and self._terms.marks.bits
+        matches = self._region.matches(weights, max(request.standing)) if is_marked else None
         return weights, Evaluation(
             tested=len(self._task.test),
             accuracy=training.accuracy(model, self._task.test, self._task.hooks),

@@ -23,6 +23,11 @@ def flat_of(model: nn.Module, layout: Layout) -> Flat:
     return {tensor.name: state[tensor.name].reshape(-1).float() for tensor in layout.packed}
 
 
+def matrices_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those that train, with convolutions and embeddings."""
+    return {name: each for name, each in model.named_parameters() if each.requires_grad and each.ndim > 1}
+
+
 def as_held(model: nn.Module, weights: Weights) -> Flat:
     """On the model's device, and rounded as it would round them."""
     state = model.state_dict()

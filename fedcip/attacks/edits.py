@@ -8,7 +8,7 @@ from fedcip_common.model.layout import Floats, Integers, Layout, Weights
 from fedcip_common.watermark.fingerprints import rms
 
 
-def _edit_matrices(weights: Weights, edit: Callable[[Floats], Floats]) -> Weights:
+def edit_matrices(weights: Weights, edit: Callable[[Floats], Floats]) -> Weights:
     """Apply `edit` to each weight matrix and convolution, with one row to an output channel."""
     return {
         name: edit(values.reshape(len(values), -1)).astype(np.float32).reshape(values.shape)
@@ -22,7 +22,7 @@ def prune(weights: Weights, share: float) -> Weights:
     """Zero the smallest weights of the whole model."""
     sizes = np.abs(np.concatenate([values.reshape(-1) for values in weights.values() if values.ndim >= 2]))
     threshold = np.quantile(sizes, share)
-    return _edit_matrices(weights, lambda matrix: matrix * (np.abs(matrix) > threshold))
+    return edit_matrices(weights, lambda matrix: matrix * (np.abs(matrix) > threshold))
 
 
 def quantise(weights: Weights, bits: int) -> Weights:
@@ -33,12 +33,12 @@ def quantise(weights: Weights, bits: int) -> Weights:
         step = np.maximum(np.ptp(matrix, axis=1, keepdims=True), 1e-20) / (2**bits - 1)
         return np.asarray(low + step * np.rint((matrix - low) / step))
 
-    return _edit_matrices(weights, edit)
+    return edit_matrices(weights, edit)
 
 
 def add_noise(weights: Weights, strength: float, rng: np.random.Generator) -> Weights:
     """Gaussian, at `strength` times each layer's RMS."""
-    return _edit_matrices(
+    return edit_matrices(
         weights,
         lambda matrix: matrix + strength * rms(matrix) * rng.standard_normal(matrix.shape, np.float32),
     )
@@ -51,7 +51,7 @@ def cut_rank(weights: Weights, rank: int) -> Weights:
         left, sizes, right = np.linalg.svd(matrix, full_matrices=False)
         return np.asarray((left[:, :rank] * sizes[:rank]) @ right[:rank])
 
-    return _edit_matrices(weights, edit)
+    return edit_matrices(weights, edit)
 
 
 def average(copies: Sequence[Weights]) -> Weights:

@@ -3,7 +3,9 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
+from fedcip.attacks import edits
 from fedcip.attacks.attacker import Attacker
 from fedcip.attacks.catalogue import Attack, catalogue
 from fedcip.provisioning import stored_config
@@ -11,11 +13,15 @@ from fedcip_client.weights import serialise
 from fedcip_common.config.models import anchored
 from fedcip_common.errors import InputError
 from fedcip_common.kit.kits import open_owner_kit
+from fedcip_common.model.layout import Weights
 from fedcip_common.schema import Schema
 from fedcip_tracer.audit import Auditor
 from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.report.schema import Report, Verdict
 from fedcip_tracer.suspect.loading import load_suspect
+
+Source = Literal["final", "delivery", "average"]
+"""What a leaker starts from: its final copy, its last training delivery, or all of those averaged."""
 
 
 class Outcome(Schema):
@@ -24,6 +30,7 @@ class Outcome(Schema):
     accuracy: float | None
     verdict: Verdict
     accused: tuple[str, ...]
+    candidates: tuple[str, ...]
     wmdacc: float | None
     leaker_score: float | None
     """The lowest among the leakers."""
@@ -38,6 +45,7 @@ def stage_attacks(
     *,
     leaker: str | None = None,
     only: Sequence[str] = (),
+    source: Source = "final",
     epochs: int = 50,
     seed: int = 0,
     data: Path | None = None,
@@ -55,10 +63,12 @@ def stage_attacks(
             update={"task": anchored(config.task.model_copy(update={key: str(data)}), Path.cwd())}
         )
     attacker, auditor = Attacker(kit, evidence, config, leaker, seed), Auditor(Scope((evidence,)))
+    attacks = [each for each in catalogue(attacker, epochs) if source == "final" or each.leakers == 1]
+    own, test = _own_model(attacker, source), attacker.data(leaker, whole=True)[1]
 
-    for attack in _chosen(catalogue(attacker, epochs), only):
+    for attack in _chosen(attacks, only):
         leakers = (leaker, *(name for name in members if name != leaker))[: attack.leakers]
-        weights = attack.make([attacker.final_copy(name) for name in leakers])
+        weights = attack.make([own, *map(attacker.final_copy, leakers[1:])])
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, attack.name)
             if attack.as_onnx:
@@ -66,7 +76,15 @@ def stage_attacks(
             else:
                 path.write_bytes(serialise(attacker.loaded(weights).state_dict()))
             report = auditor.audit([load_suspect(path)])
-        yield _outcome(attack.name, leakers, attacker.accuracy(weights), report)
+        yield _outcome(attack.name, leakers, attacker.accuracy(weights, [test]), report, source)
+
+
+def _own_model(attacker: Attacker, source: Source) -> Weights:
+    if source == "final":
+        return attacker.final_copy(attacker.leaker)
+    if not (deliveries := attacker.deliveries(1 if source == "delivery" else None)):
+        raise InputError(f"{attacker.leaker} was sent no model for training. Choose another leaker.")
+    return edits.average(deliveries)
 
 
 def _chosen(attacks: list[Attack], only: Sequence[str]) -> list[Attack]:
@@ -83,16 +101,21 @@ def _is_meant(attack: Attack, word: str) -> bool:
     return f"{attack.name}-".startswith(f"{word}-")
 
 
-def _outcome(attack: str, leakers: tuple[str, ...], accuracy: float | None, report: Report) -> Outcome:
-    scores = report.leaks[0].final_scores
+def _outcome(
+    attack: str, leakers: tuple[str, ...], accuracy: float | None, report: Report, source: Source
+) -> Outcome:
+    scores, threshold = report.leaks[0].final_scores, report.thresholds.final_score
+    if source != "final":
+        scores, threshold = report.leaks[0].training_scores, report.thresholds.training_score
     return Outcome(
         attack=attack,
         leakers=leakers,
         accuracy=accuracy,
         verdict=report.verdict,
         accused=report.accused,
+        candidates=report.candidates,
         wmdacc=report.leaks[0].wmdacc,
         leaker_score=min((z for name, z in scores.items() if name in leakers), default=None),
         innocent_score=max((z for name, z in scores.items() if name not in leakers), default=None),
-        threshold=report.thresholds.final_score,
+        threshold=threshold,
     )

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -25,6 +25,10 @@ def attack(
     only: Annotated[
         list[str] | None, typer.Option(metavar="ATTACK", help="Such as prune or prune-90. May be repeated.")
     ] = None,
+    source: Annotated[
+        Literal["final", "delivery", "average"],
+        typer.Option(help="The leaker's final copy, its last training delivery, or all of those averaged."),
+    ] = "final",
     epochs: Annotated[int, typer.Option(min=1, help="Of fine-tuning and distillation.")] = 50,
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="The data, if it is not where the settings say.")
@@ -36,7 +40,14 @@ def attack(
     from fedcip.attacks.run import stage_attacks
 
     outcomes = stage_attacks(
-        federation, handover, leaker=leaker, only=only or (), epochs=epochs, seed=seed, data=data
+        federation,
+        handover,
+        leaker=leaker,
+        only=only or (),
+        source=source,
+        epochs=epochs,
+        seed=seed,
+        data=data,
     )
     if as_json:
         typer.echo(json.dumps({"attacks": [outcome.model_dump() for outcome in outcomes]}, indent=2))
@@ -60,6 +71,8 @@ def _row(outcome: "Outcome") -> str:
     verdict: str = outcome.verdict
     if outcome.accused:
         verdict += f", {len(set(outcome.accused) & set(outcome.leakers))} of {len(outcome.leakers)}"
+    elif outcome.verdict == "sole-suspect" and outcome.candidates[0] not in outcome.leakers:
+        verdict += f", wrongly {outcome.candidates[0]}"
     if innocents := set(outcome.accused) - set(outcome.leakers):
         verdict += f", and wrongly {', '.join(sorted(innocents))}"
     return ROW.format(

@@ -1,12 +1,13 @@
 """The commands that make and run a federation."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedcip.cli.options import After, ConfigFile, FederationFolder, Handover, Out
+from fedcip.cli.options import After, AsJson, ConfigFile, FederationFolder, Handover, Out
 from fedcip.cli.owner import announce_order
 
 app = typer.Typer()
@@ -62,6 +63,25 @@ def simulate(
 
     simulate(settings, out, typer.echo, verbose, after)
     typer.echo(f"Each member's final copy is {out / 'clients' / 'NAME' / 'model.safetensors'}.")
+
+
+@app.command()
+def compare(
+    config: ConfigFile,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the run here, or use the one that is here.")
+    ] = None,
+    after: After = None,
+    member: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who trains alone. The first member if left out.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set the federation beside plaintext FedAvg with the same draws, and beside one member alone."""
+    from fedcip.api import compare
+
+    result = compare(config, out=out, after=after, member=member, say=partial(typer.echo, err=True))
+    typer.echo(result.model_dump_json(indent=2) if as_json else result.describe())
 
 
 @app.command()

@@ -16,7 +16,6 @@ from fedcip_common.kit.checkpoints import checkpoint_digest, save_checkpoint
 from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import open_ledger
 from fedcip_common.ledger.records import Checkpoint, Opening
-from fedcip_common.watermark.fingerprints import measure_levels
 
 
 def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
@@ -24,7 +23,7 @@ def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
     master, server_key, ckks_key = keys.new_key(), keys.new_key(), CkksKey.generate()
     audit, layout = kits.audit_secret(master), plan.layout
     steps = layout.to_steps(plan.weights)
-    initial = safetensors.numpy.save(layout.from_steps(steps) | plan.bases)
+    initial = safetensors.numpy.save(layout.from_steps(steps) | plan.frozen)
     terms = Terms(
         model=config.task.model,
         sample_shape=plan.sample_shape,
@@ -83,8 +82,7 @@ def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
     certificates.write(server.folder)
     model = ckks_key.encrypt(steps)
     save_checkpoint(server.folder, 0, model)
-    levels = measure_levels(layout, plan.weights)
-    first = Checkpoint(number=0, parent=None, digest=checkpoint_digest(model), marks={}, levels=levels)
+    first = Checkpoint(number=0, parent=None, digest=checkpoint_digest(model), marks={}, levels=plan.levels)
     opening = Opening(terms=digest, commitment=audit.commitment(digest), checkpoint=first)
     open_ledger(server.folder, server_key, opening, members)
     write_flower_files(staging, home)

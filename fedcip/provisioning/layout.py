@@ -1,18 +1,20 @@
 """Reads the layout off a torch model, so that the server and the tracer need no model code."""
 
 from collections.abc import Collection
-from itertools import permutations
 from math import ceil, log2
+from typing import Literal
 
 import torch
 from torch import nn
 
-from fedcip_common.kit.terms import Adapter
+from fedcip_client.weights import matrices_of
 from fedcip_common.model.layout import Layout, Tensor
 
-ENOUGH_CARRIERS = 2**20
+FEWEST_CARRIERS = 64
+"""A fingerprint's score is at most the root of the weights that it covers, and must pass about 6."""
 FEW_CARRIERS = 20_000
 """Below this, a fingerprint cannot be found without the owner's copy."""
+ENOUGH_MAIN = 2**20
 SMALL = 4096
 """A tensor of up to this size, or a vector, costs little to send wide."""
 PARAMETER_HEADROOM = 4
@@ -20,10 +22,12 @@ STATISTIC_HEADROOM = 10
 """Extra bits of range for wide tensors. A running statistic's first values say little of its later ones."""
 
 
-def describe(model: nn.Module, constant: Collection[str] = ()) -> Layout:
-    """`constant` names the buffers that training leaves alone."""
-    state = model.state_dict(keep_vars=True)
-    carriers = _choose_carriers(model)
+def describe(model: nn.Module, constant: Collection[str] = (), used: Collection[str] | None = None) -> Layout:
+    """`constant` names the buffers that training leaves alone, and `used` the matrices of inference."""
+    state, carriers = model.state_dict(keep_vars=True), matrices_of(model)
+    if sum(each.numel() for each in carriers.values()) < FEWEST_CARRIERS:
+        carriers = {}
+    main = _choose_main(model, carriers if used is None else used) & carriers.keys()
     first_names: dict[int, str] = {}
     tensors = []
     for name, value in state.items():
@@ -34,37 +38,18 @@ def describe(model: nn.Module, constant: Collection[str] = ()) -> Layout:
             tensor = Tensor(name=name, shape=shape, role="tied", tied_to=first)
         elif name in constant or not _can_travel(value):
             tensor = Tensor(name=name, shape=shape, role="fixed")
-        elif name in carriers:
+        elif name in main:
             tensor = Tensor(name=name, shape=shape, role="carrier", exponent=_exponent(value))
         elif is_parameter:
             wide = value.ndim < 2 or value.numel() <= SMALL
             exponent = _exponent(value) + (PARAMETER_HEADROOM if wide else 0)
-            tensor = Tensor(name=name, shape=shape, role="parameter", exponent=exponent, wide=wide)
+            role: Literal["carrier", "parameter"] = "carrier" if name in carriers else "parameter"
+            tensor = Tensor(name=name, shape=shape, role=role, main=False, exponent=exponent, wide=wide)
         else:
             exponent = _exponent(value) + STATISTIC_HEADROOM
             tensor = Tensor(name=name, shape=shape, role="statistic", exponent=exponent, wide=True)
         tensors.append(tensor)
-    return Layout(tensors=tuple(tensors))
-
-
-def find_adapters(layout: Layout) -> tuple[Adapter, ...]:
-    """Pairs of carriers whose product has the shape of a frozen weight in the same module, as LoRA's do."""
-    adapters = []
-    for base in layout.tensors:
-        if base.role == "fixed" and len(base.shape) == 2:
-            module = base.name.rpartition(".")[0].removesuffix(".base_layer").removesuffix(".base")
-            inside = [
-                each
-                for each in layout.carriers
-                if each.name.startswith(f"{module}.") and len(each.shape) == 2
-            ]
-            adapters += [
-                Adapter(base=base.name, down=down.name, up=up.name)
-                for down, up in permutations(inside, 2)
-                if down.shape[0] == up.shape[1] < min(base.shape)
-                and sorted((up.shape[0], down.shape[1])) == sorted(base.shape)
-            ]
-    return tuple(adapters)
+    return Layout(tensors=tuple(tensors), most_blocks=None)
 
 
 def _can_travel(value: torch.Tensor) -> bool:
@@ -77,8 +62,8 @@ def _exponent(value: torch.Tensor) -> int:
     return ceil(log2(max(1.0, float(value.detach().abs().nan_to_num().max()))))
 
 
-def _choose_carriers(model: nn.Module) -> set[str]:
-    """The largest trainable weight matrices, later ones first, without the stem and the head."""
+def _choose_main(model: nn.Module, used: Collection[str]) -> set[str]:
+    """The largest of these weight matrices, later ones first, without the stem and the head."""
 
     def owner(name: str) -> nn.Module:
         return model.get_submodule(name.rpartition(".")[0])
@@ -86,7 +71,9 @@ def _choose_carriers(model: nn.Module) -> set[str]:
     matrices = {
         name: value
         for name, value in model.named_parameters()
-        if value.ndim >= 2 and not isinstance(owner(name), nn.LayerNorm)
+        if value.ndim >= 2
+        and not isinstance(owner(name), nn.LayerNorm)
+        and (name in used or not value.requires_grad)
     }
     names = list(matrices)[:-1]
     if names and matrices[names[0]].ndim > 2:
@@ -100,6 +87,6 @@ def _choose_carriers(model: nn.Module) -> set[str]:
     chosen: dict[str, int] = {}
     largest = max(sizes.values(), default=0)
     for name, size in sorted(sizes.items(), key=lambda item: -item[1]):
-        if size == largest or (sum(chosen.values()) < ENOUGH_CARRIERS and 16 * size >= largest):
+        if size == largest or (sum(chosen.values()) < ENOUGH_MAIN and 16 * size >= largest):
             chosen[name] = size
     return set(chosen)

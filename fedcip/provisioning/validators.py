@@ -14,18 +14,21 @@ from fedcip.provisioning.data_sample import TRIAL_SAMPLES, DataSample
 from fedcip_client import training
 from fedcip_client.data.batches import Inputs, Loaded, loader_of, logits, split
 from fedcip_client.hooks import Hooks
-from fedcip_client.marking import STRENGTH
+from fedcip_client.sensitivity import Call, recorded_calls
 from fedcip_client.weights import fixed_of, load_into
 from fedcip_common.config.models import Config
 from fedcip_common.errors import InputError
 from fedcip_common.model.layout import Layout, Weights
-from fedcip_common.watermark.fingerprints import Fingerprints, Pattern, measure_levels, rms
+from fedcip_common.watermark.fingerprints import Fingerprints, Pattern, rms
+from fedcip_common.watermark.marks import MarkPlan
 
 LARGEST_PARAMETER = 2.0**16
 FEWEST_STEPS = 2**6
 """A tensor's typical value must be this many steps, or its few large values have made its step too coarse."""
 MOST_LOST = 0.05
 """Of the accuracy that the first model has. Training wins back part of what marks cost it."""
+AFFORDABLE_LOSS = 0.01
+"""Marks that cost more are left out, unless the settings need them."""
 BATCH = 32
 
 Batch = tuple[Inputs, torch.Tensor]
@@ -76,22 +79,24 @@ def values_out_of_range(layout: Layout, weights: Weights) -> Iterator[str]:
             )
 
 
-def own_functions(model: nn.Module, config: Config, data: DataSample, hooks: Hooks) -> Iterator[str]:
-    """Run one batch through the optimiser and each function that the user gave, on a copy of the model."""
-    if not (hooks.train or hooks.evaluate or ":" in config.training.optimizer or config.task.loaders):
-        return
+def first_step(
+    model: nn.Module, config: Config, data: DataSample, hooks: Hooks
+) -> tuple[list[Call], list[str]]:
+    """Train and evaluate a copy of the model on one batch. Returns how it was called, and the problems."""
     model, settings = copy.deepcopy(model), config.training.model_copy(update={"epochs": 1})
-    for name, samples in (("Training", data.trial), ("Evaluation", data.test)):
-        try:
-            one = (
-                Loaded(_FirstBatch(islice(loader_of(samples, BATCH, model), 1))) if len(samples) else samples
-            )
-            if name == "Training":
-                training.train(model, one, settings, np.random.default_rng(0), hooks)
-            else:
-                training.accuracy(model, one, hooks)
-        except Exception as error:  # The user's code may raise anything.
-            yield f"{name} fails on a first batch: {error if isinstance(error, InputError) else repr(error)}"
+    problems = []
+    with recorded_calls(model) as calls:
+        for name, samples in (("Training", data.trial), ("Evaluation", data.test)):
+            try:
+                first = _FirstBatch(islice(loader_of(samples, BATCH, model), 1) if len(samples) else ())
+                if name == "Training":
+                    training.train(model, Loaded(first), settings, np.random.default_rng(0), hooks)
+                elif first:
+                    training.accuracy(model, Loaded(first), hooks)
+            except Exception as error:  # The user's code may raise anything.
+                cause = error if isinstance(error, InputError) else repr(error)
+                problems.append(f"{name} fails on a first batch: {cause}")
+    return calls[:1], problems
 
 
 class _FirstBatch(list[object]):
@@ -109,6 +114,10 @@ class Shift:
     has_learnt: bool
     """An untrained model's predictions are nearly ties, and any change shifts them."""
 
+    @property
+    def is_costly(self) -> bool:
+        return self.has_learnt and self.lost > AFFORDABLE_LOSS
+
     def harm(self) -> str | None:
         if not self.has_learnt or self.lost <= MOST_LOST:
             return None
@@ -120,18 +129,21 @@ class Shift:
 
 
 def measure_shift(
-    model: nn.Module, layout: Layout, weights: Weights, batches: list[Batch], marked: float, fingerprint: bool
+    model: nn.Module,
+    layout: Layout,
+    weights: Weights,
+    batches: list[Batch],
+    marks: MarkPlan,
+    levels: tuple[int, ...],
 ) -> Shift:
-    """With random positions and bits, as any federation's are. `marked` is their share of the carriers."""
+    """With random positions and bits, as any federation's are."""
     rng, changed = np.random.default_rng(0), dict(weights)
-    if fingerprint:
-        changed = Fingerprints(rng.bytes(32), layout).applied(
-            weights, Pattern(""), measure_levels(layout, weights)
-        )
-    for tensor in layout.carriers:
+    if levels:
+        changed = Fingerprints(rng.bytes(32), layout).applied(weights, Pattern(""), levels)
+    for tensor in layout.main_carriers:
         values, scale = changed[tensor.name].copy(), rms(weights[tensor.name])
-        positions = rng.integers(values.size, size=round(marked * values.size))
-        values.flat[positions] = STRENGTH * scale * rng.choice([-1, 1], positions.size)
+        positions = rng.integers(values.size, size=round(marks.marked * values.size))
+        values.flat[positions] = marks.strength * scale * rng.choice([-1, 1], positions.size)
         changed[tensor.name] = values
 
     fixed, predictions = fixed_of(model, layout), []

@@ -14,6 +14,9 @@ from fedcip_common.protocol import wire
 from fedcip_common.protocol.messages import Upload
 from fedcip_common.watermark.fingerprints import levels_fit
 
+STEEPEST_FALL = 1
+"""In levels a round, so that members who outnumber the rest of one cohort cannot vote a fingerprint away."""
+
 
 class RoundSum:
     """The next checkpoint in the making."""
@@ -53,12 +56,12 @@ class RoundSum:
             client: tuple(sorted({mark} | set(upload.lingering) & set(parent.marks.get(client, ()))))
             for client, upload in self.uploads.items()
         }
-        levels = zip(*(upload.levels for upload in self.uploads.values()), strict=True)
+        votes = zip(parent.levels, *(upload.levels for upload in self.uploads.values()), strict=True)
         checkpoint = Checkpoint(
             number=parent.number + 1,
             parent=parent.number,
             digest=checkpoint_digest(model),
             marks=parent.marks | written,
-            levels=tuple(map(median_low, levels)),
+            levels=tuple(max(median_low(each), before - STEEPEST_FALL) for before, *each in votes),
         )
         return checkpoint, model

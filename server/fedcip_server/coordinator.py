@@ -169,7 +169,7 @@ class Coordinator:
                 continue
             if isinstance(order, records.Resuming):
                 self._ledger.append([gap(self._kit, self._history, order)])
-                prune_checkpoints(self._kit.folder, self._history.head.number)
+                prune_checkpoints(self._kit.folder, self._history.head.number, self._kit.terms.retained)
             else:
                 self._ledger.append([order])
         return orders

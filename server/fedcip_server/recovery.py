@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fedcip_common.ckks.public import CachedCiphertext
+from fedcip_common.ckks.public import plus
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError, LedgerError
 from fedcip_common.kit.bookmarks import Bookmark, bookmark_of, unaccounted
@@ -73,8 +73,7 @@ def gap(kit: ServerKit, history: History, order: Resuming) -> Gap:
     checkpoint, parent = None, history.head
     if not (history.final or history.halted):
         noise = Fingerprints(keys.new_key(), kit.terms.layout).blocks(Pattern("", 0), parent.levels)
-        original = CachedCiphertext(load_checkpoint(kit.folder, parent))
-        model = original.plus({number: values // NUDGE for number, values in noise.items()})
+        model = plus(load_checkpoint(kit.folder, parent), ((number, each // NUDGE) for number, each in noise))
         changes = {"number": parent.number + 1, "parent": parent.number, "digest": checkpoint_digest(model)}
         checkpoint = parent.model_copy(update=changes)
         save_checkpoint(kit.folder, checkpoint.number, model)

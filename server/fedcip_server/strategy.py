@@ -18,7 +18,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedcip_common.ckks.public import CachedCiphertext
+from fedcip_common.ckks.ciphertext import Ciphertext
+from fedcip_common.ckks.public import plus
 from fedcip_common.config.schedule import MIN_UPLOADS, hides_each, shares
 from fedcip_common.kit.bookmarks import bookmark_of, sign_bookmark
 from fedcip_common.kit.checkpoints import load_checkpoint, prune_checkpoints, save_checkpoint
@@ -49,7 +50,7 @@ class EncryptedFedAvg(Strategy):
         self._roster = Roster(self._ledger, self._messenger, polling, self._settings.join_timeout)
         self._coordinator = Coordinator(kit, self._ledger, self._roster)
         self._fingerprints = Fingerprints(kit.secrets.fingerprint_key, kit.terms.layout)
-        self._loaded: tuple[int, CachedCiphertext] | None = None
+        self._loaded: tuple[int, Ciphertext] | None = None
         self._collector = MetricsCollector((), {})
         self._recipients: dict[int, str] = {}
         self._shares: dict[str, float] = {}
@@ -110,7 +111,7 @@ class EncryptedFedAvg(Strategy):
         recorded. The round is then held again among those who answered, with their shares worked out anew.
         """
         collector, parent = self._collector, self._history.head
-        total = RoundSum(self._kit.terms, self._history, self._load(parent).model)
+        total = RoundSum(self._kit.terms, self._history, self._load(parent))
         for reply in replies:
             name, answer = self._open(reply)
             if not isinstance(answer, Upload):
@@ -131,11 +132,11 @@ class EncryptedFedAvg(Strategy):
                 return None, None
             checkpoint, model = total.result(server_round)
             save_checkpoint(self._kit.folder, checkpoint.number, model)
-            self._loaded = checkpoint.number, CachedCiphertext(model)
+            self._loaded = checkpoint.number, model
         uploads, faults = total.digests, collector.faults
         record = records.Round(round=server_round, uploads=uploads, faults=faults, checkpoint=checkpoint)
         self._ledger.append([record])
-        prune_checkpoints(self._kit.folder, self._history.head.number)
+        prune_checkpoints(self._kit.folder, self._history.head.number, self._kit.terms.retained)
         cycle = self._schedule.cycle_of(server_round)
         return None, self._publish(collector.metrics(server_round, cycle, applied=checkpoint is not None))
 
@@ -175,11 +176,10 @@ class EncryptedFedAvg(Strategy):
         self, client: str, checkpoint: records.Checkpoint, training: tuple[int, float] | None
     ) -> Message:
         """`training` is the round and the client's share, and None for a final copy."""
-        original = self._load(checkpoint)
-        model = original.model
+        model = self._load(checkpoint)
         if self._kit.terms.watermark.fingerprint:
             pattern = Pattern(client, checkpoint.number if training else None, self._history.branch)
-            model = original.plus(self._fingerprints.blocks(pattern, checkpoint.levels))
+            model = plus(model, self._fingerprints.blocks(pattern, checkpoint.levels))
         request: FinalRequest | TrainRequest = FinalRequest(
             nonce=new_nonce(),
             client=client,
@@ -201,9 +201,9 @@ class EncryptedFedAvg(Strategy):
         name = self._recipients[opened.node]
         return name, opened.answer if opened.client in (None, name) else "forged"
 
-    def _load(self, checkpoint: records.Checkpoint) -> CachedCiphertext:
+    def _load(self, checkpoint: records.Checkpoint) -> Ciphertext:
         if not self._loaded or self._loaded[0] != checkpoint.number:
-            self._loaded = checkpoint.number, CachedCiphertext(load_checkpoint(self._kit.folder, checkpoint))
+            self._loaded = checkpoint.number, load_checkpoint(self._kit.folder, checkpoint)
         return self._loaded[1]
 
     def _publish(self, metrics: Metrics) -> MetricRecord:

@@ -50,7 +50,7 @@ def test_embeddings_norms_and_buffers_come_as_they_are(tmp_path):
         and state["mask"].equal(fresh.mask)
         and state["seen"] > 100
     )
-    assert [tensor.name for tensor in owner(tmp_path).terms.layout.carriers] == ["layers.1.weight"]
+    assert [tensor.name for tensor in owner(tmp_path).terms.layout.main_carriers] == ["layers.1.weight"]
 
 
 def test_a_bfloat16_model_learns_and_stays_bfloat16(tmp_path):
@@ -81,7 +81,7 @@ def test_only_adapters_travel_and_a_merged_copy_is_named(tmp_path):
 
 def test_the_check_lists_every_problem_at_once():
     with pytest.raises(fedcip.InputError) as error:
-        fedcip.check(model=own.broken, evaluate=own.loss_and_accuracy)
+        fedcip.check(model=own.broken, evaluate=own.loss_and_accuracy, bits=48)
     for problem in (
         "one number from 0 to 1",
         "1.weight has values up to 1e+09",
@@ -91,10 +91,11 @@ def test_the_check_lists_every_problem_at_once():
         assert problem in str(error.value)
 
 
-def test_a_trained_model_that_marks_would_ruin_is_refused():
+def test_a_trained_model_that_marks_would_ruin_gets_none_unless_they_are_asked_for():
     with pytest.raises(fedcip.InputError, match=r"would shift \d+% of the model's predictions"):
-        fedcip.check(model=own.fragile)
-    assert "8,192 weights in 1.weight" in fedcip.check(model=own.plain)
+        fedcip.check(model=own.fragile, bits=128)
+    assert "No marks" in fedcip.check(model=own.fragile, clients=3, fraction=1)
+    assert "9,472 weights, in 1.weight and 3.weight" in fedcip.check(model=own.plain)
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,13 @@ pytestmark = pytest.mark.smoke
 REPOSITORY = Path(__file__).parents[2]
 SHORT = "--data-dir {tmp}/images --runs {tmp}/runs --seeds 1 --most-rounds 2"
 BENCHMARKS = {
-    "attacks": (f"{SHORT} --only mlp --attacks prune-50", r"`prune-50` .* 1 of 1 \|"),
+    "attacks": (f"cnn {SHORT} --attacks prune-50", r"`prune-50` .* 1 of 1 \|"),
     "audit_speed": (f"{SHORT} --model mlp", r"1000 deliveries, disguised: .* MiB\. .*client-01"),
     "commands": ("small", r"\| `fedcip.trace` \| \d"),
+    "cost": (
+        "lora --data-dir {tmp}/few --runs {tmp}/runs --seeds 1 --most-rounds 1",
+        r"`lora` \| \d.* 1 of 1 \|",
+    ),
     "deployment": ("rounds --rounds 2", r"most MB in rounds 1 to \d+: ServerApp \d"),
     "fidelity": (f"{SHORT} --only mlp", r"mlp: protected \d.* lowest WMdacc \d"),
     "fuzz": ("--uploads 20 --files 5", r'"wrapped checkpoint": {.*"refused"'),
@@ -28,10 +32,6 @@ BENCHMARKS = {
     "leaks_needed": ("--trials 2", r"\| 100 \| 0.5 \| 7 \| \d+%"),
     "mixes": ("--stories 1 --mixes 2", r'"mixes": 2'),
     "paper": (f"{SHORT} --rounds 1 --only iid pruning", r"\| pruning \| 0.9 \| default \| \d"),
-    "pretrained": (
-        "lora --data-dir {tmp}/few --runs {tmp}/runs --seeds 1 --most-rounds 1",
-        r"named client-00, named client-00 \|\n\| Mean",
-    ),
     "realign": (
         "{tmp}/images --parts recovery chance cost --models mlp --steps 8 --seeds 1",
         r"mlp, PyTorch: .* MiB, \[",
@@ -72,7 +72,7 @@ def write_texts(folder, per_class):
 
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_it_runs(name, tmp_path, request):
-    if name == "pretrained" and not os.environ.get("FEDCIP_TEST_DOWNLOADS"):
+    if name == "cost" and not os.environ.get("FEDCIP_TEST_DOWNLOADS"):
         pytest.skip("FEDCIP_TEST_DOWNLOADS is not set")
     if name == "deployment":
         request.getfixturevalue("caddy")

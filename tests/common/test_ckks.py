@@ -4,14 +4,15 @@ from tenseal import sealapi
 
 from fedcip_client.updates import change_in_steps
 from fedcip_common.ckks import pool
-from fedcip_common.ckks.ciphertext import PART_BLOCKS, Ciphertext
+from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.ckks.packing import CAPACITY, DEGREE, PRIMES, SCALE, times_scale
-from fedcip_common.ckks.public import CachedCiphertext, Sum, context, evaluator, load_block
+from fedcip_common.ckks.public import Sum, context, evaluator, load_block, plus
 from fedcip_common.ckks.seal import fields_of, framed, load, save
 from fedcip_common.ckks.secret import CkksKey, GarbageError
 from fedcip_common.config.models import MAX_ADDITIONS
 from fedcip_common.model.layout import BLOCK, FRACTION_BITS, REMAINDER_BITS, VALUE_BITS, Layout, Tensor
 from tests.support.models import as_flat
+from tests.support.tampering import replaced
 
 LIMIT = 2 ** (FRACTION_BITS + VALUE_BITS)
 LAYOUT = Layout(
@@ -72,7 +73,7 @@ def test_a_fault_in_a_helper_is_the_callers_and_spoils_no_later_call(key, eager_
     steps, stranger = np.arange(6 * BLOCK), CkksKey.generate()
     upload = key.encrypt(steps)
     with pytest.raises(GarbageError):
-        key.decrypt(upload.replaced({2: stranger.encrypt(steps[:1]).blocks[0]}), steps.size, cores=3)
+        key.decrypt(replaced(upload, 2, stranger.encrypt(steps[:1]).blocks[0]), steps.size, cores=3)
     assert np.array_equal(key.decrypt(upload, steps.size, cores=2), steps)
     assert pool._idle
     for helper in pool._idle:
@@ -96,9 +97,9 @@ def test_any_neighbours_among_the_extremes_come_back(key):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_block_full_of_the_largest_values_survives_with_room_for_a_fingerprint(key, sign):
     steps = np.full(BLOCK, sign * LIMIT)
-    original = CachedCiphertext(key.encrypt(steps))
+    original = key.encrypt(steps)
     for added in (steps // 2, -steps // 4):
-        assert np.array_equal(key.decrypt(original.plus({0: added}), BLOCK), steps + added)
+        assert np.array_equal(key.decrypt(plus(original, [(0, added)]), BLOCK), steps + added)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -145,7 +146,7 @@ def test_an_upload_that_breaks_halfway_leaves_the_sum_as_it_was(key):
     rescaled = load_block(upload.blocks[2])
     evaluator().mod_switch_to_next_inplace(rescaled)
     blocks = (upload.blocks[2][:-9], b"x", bytes(99), save(rescaled), key.serialised)
-    for broken in (*(upload.replaced({2: each}) for each in blocks), Ciphertext.of(upload.blocks[:2])):
+    for broken in (*(replaced(upload, 2, each) for each in blocks), Ciphertext.of(upload.blocks[:2])):
         with pytest.raises(ValueError):
             total.add(broken)
         assert np.array_equal(key.decrypt(total.result(), steps.size), steps)
@@ -172,13 +173,11 @@ def test_no_two_encryptions_are_alike(key):
     assert len({*upload.block_digests, *key.encrypt(np.zeros(BLOCK, np.int64)).block_digests}) == 5
 
 
-def test_a_change_copies_only_its_own_part():
-    blocks = [bytes([number]) * 9 for number in range(3 * PART_BLOCKS - 1)]
-    before = Ciphertext.of(blocks)
-    after = before.replaced({PART_BLOCKS: b"new"})
-    blocks[PART_BLOCKS] = b"new"
-    assert after == Ciphertext.of(blocks) and after.digest != before.digest
-    assert [one is other for one, other in zip(before.parts, after.parts, strict=True)] == [True, False, True]
+def test_an_addition_changes_only_its_own_blocks(key):
+    before = key.encrypt(np.zeros(4 * BLOCK, np.int64))
+    after = plus(before, [(1, np.ones(BLOCK, np.int32)), (2, np.full(BLOCK, 2))])
+    assert np.array_equal(key.decrypt(after, 4 * BLOCK), np.repeat([0, 1, 2, 0], BLOCK))
+    assert (after.blocks[0], after.blocks[3]) == (before.blocks[0], before.blocks[3])
 
 
 def test_updates_far_below_a_step_add_up_in_a_cohort_of_a_thousand():

@@ -5,12 +5,15 @@ import hmac
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import binom
 
+from fedcip_common.config.models import Watermark
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.model.layout import BLOCK, Layout, Tensor
-from fedcip_common.watermark.fingerprints import MAX_BLOCKS, Fingerprints, Pattern
+from fedcip_common.watermark.fingerprints import Fingerprints, Pattern
 from fedcip_common.watermark.marks import chance, mark_bits, plan_marks, regions
 
 KEY = bytes(range(32))
@@ -44,9 +47,9 @@ def test_known_answers():
         "commitment": secret.commitment(bytes(32)).hex()[:16],
         "regions": fingerprint(regions(secret.region_key, LAYOUT, 64, 10)),
         "bits": fingerprint(mark_bits(secret.mark_key("client-00"), 64, 5)),
-        "blocks": fingerprint([run.start for run in patterns.runs]),
-        "training": fingerprint(patterns.coarse(Pattern("client-00", 3))),
-        "final": fingerprint(list(patterns.blocks(Pattern("client-00"), (-20, -12)).values())),
+        "blocks": fingerprint([run.start for run in patterns.segments]),
+        "training": fingerprint(keys.stream(patterns.coarse_key(Pattern("client-00", 3)), patterns.size)),
+        "final": fingerprint([block for _, block in patterns.blocks(Pattern("client-00"), (-20, -12))]),
     } == {
         "commitment": "18212fded783f9d0",
         "regions": "0875251e2c86999a",
@@ -64,17 +67,24 @@ def test_regions_lie_in_carriers_never_overlap_and_do_not_move_when_members_join
     assert np.array_equal(regions(KEY, LAYOUT, 128, 7), positions[:7])
 
 
-def test_a_pattern_has_the_asked_strength_and_touches_only_carriers():
-    patterns, steps = Fingerprints(KEY, LAYOUT), np.zeros(LAYOUT.blocks * BLOCK, np.int64)
-    blocks = patterns.blocks(Pattern("a"), (-16, -8))
+@given(st.integers(0, 100), st.integers(0, 100))
+def test_a_stream_can_be_entered_anywhere(start, length):
+    assert np.array_equal(keys.stream(KEY, length, start), keys.stream(KEY, 200)[start : start + length])
+
+
+@pytest.mark.parametrize(("most_blocks", "covered"), [(22, 22), (None, LAYOUT.blocks)])
+def test_a_pattern_has_the_asked_strength_and_touches_only_carriers(most_blocks, covered):
+    patterns = Fingerprints(KEY, Layout(tensors=LAYOUT.tensors, most_blocks=most_blocks))
+    blocks, steps = dict(patterns.blocks(Pattern("a"), (-16, -8))), np.zeros(LAYOUT.blocks * BLOCK, np.int64)
     for number, values in blocks.items():
         steps[number * BLOCK : (number + 1) * BLOCK] = values
     added = LAYOUT.from_steps(steps)
-    assert len(blocks) == MAX_BLOCKS
+    assert len(blocks) == covered
     assert not added["stem"].any() and not added["bias"].any()
     for name, rms in (("a", 2**-4), ("b", 2**-2)):
         assert added[name][added[name] != 0].std() == pytest.approx(0.2 * rms, rel=0.01)
-    assert np.corrcoef(patterns.gather(added), patterns.coarse(Pattern("a")))[0, 1] > 0.7
+    under = np.concatenate([steps[each.start : each.stop] for each in patterns.segments])
+    assert np.corrcoef(under, keys.stream(patterns.coarse_key(Pattern("a")), patterns.size))[0, 1] > 0.7
 
 
 @pytest.mark.parametrize(("matches", "read"), [(0, 0), (0, 9), (40, 48), (48, 48), (100, 128), (600, 1000)])
@@ -83,11 +93,19 @@ def test_chance_is_the_binomial_tail(matches, read):
 
 
 def test_bits_suit_the_number_of_clients():
-    assert [plan_marks(196_800, clients, 11, None).bits for clients in (10, 100, 1000)] == [128, 64, 48]
+    assert [plan_marks(2**21, clients, 11, Watermark()).bits for clients in (10, 100, 1000)] == [128, 64, 48]
+
+
+def test_a_model_gets_the_bits_that_it_can_afford_or_none():
+    plans = [plan_marks(size, 10, 11, Watermark()) for size in (200_000, 51_200, 20_000, 19_000, 0)]
+    assert [each.bits for each in plans] == [128, 128, 50, 0, 0]
+    assert [round(each.strength, 1) for each in plans[:3]] == [2, 1, 1]
+    assert plan_marks(10_000, 10, 11, Watermark(fingerprint=False)).bits == 128
 
 
 def test_regions_too_small_for_the_bound_or_too_many_for_the_model_are_refused():
     with pytest.raises(InputError, match="Use at least 33"):
-        plan_marks(196_800, 10, 11, 16)
-    with pytest.raises(InputError, match="1,000 weights that can carry marks"):
-        plan_marks(1000, 10, 11, None)
+        plan_marks(196_800, 10, 11, Watermark(bits=16))
+    for asked in (Watermark(bits=40), Watermark(alpha=0.05, beta=0.5)):
+        with pytest.raises(InputError, match="1,000 weights that can carry marks"):
+            plan_marks(1000, 10, 11, asked)

@@ -19,7 +19,7 @@ from fedcip_common.protocol import wire
 from fedcip_common.protocol.messages import Failure, TrainRequest
 from harness.federations import final_copy, history, make, owner, trace
 from tests.support.models import TINY
-from tests.support.tampering import opened, resigned, when
+from tests.support.tampering import opened, replaced, resigned, when
 
 EVERYONE = {"clients": 4, "fraction": 1, "rounds": 3}
 
@@ -41,7 +41,7 @@ def flipped_bit(folder, request, respond, earlier):
     body, ciphertext = opened(respond(request))
     block = bytearray(ciphertext.blocks[0])
     block[len(block) // 2] ^= 1
-    return resigned(folder, request, body, ciphertext.replaced({0: bytes(block)}))
+    return resigned(folder, request, body, replaced(ciphertext, 0, bytes(block)))
 
 
 def truncated(folder, request, respond, earlier):

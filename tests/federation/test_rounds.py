@@ -17,7 +17,7 @@ from fedcip_common.kit.checkpoints import load_checkpoint
 from fedcip_common.kit.kits import ClientSecrets, open_kit
 from fedcip_common.kit.progress import read_metrics
 from fedcip_common.model.layout import REMAINDER_BITS
-from fedcip_common.watermark.fingerprints import rms
+from fedcip_common.watermark.fingerprints import rms, strength_of
 from fedcip_tracer.evidence import open_evidence
 from harness.federations import final_copy, history, make, owner, received, trace, trained
 from tests.support import models
@@ -183,12 +183,14 @@ def test_published_marks_are_traced(tmp_path):
 
 
 def test_final_copies_differ_from_the_owners_by_a_fingerprint_on_the_carriers_alone(federation, marks_only):
-    for folder, strength in ((federation, 0.2), (marks_only, 0)):
+    for folder in (federation, marks_only):
         evidence, copy = open_evidence(folder), safetensors.numpy.load_file(final_copy(folder, "client-03"))
-        for tensor in evidence.terms.layout.tensors:
-            plain = evidence.owners_copy[tensor.name]
-            expected = strength * (tensor.role == "carrier")
-            assert rms(copy[tensor.name] - plain) / rms(plain) == pytest.approx(expected, rel=0.2, abs=0)
+        layout, plain = evidence.terms.layout, evidence.owners_copy
+        levels = zip(layout.carriers, history(folder).final.levels, strict=True)
+        strengths = {tensor.name: strength_of(level) for tensor, level in levels if folder is federation}
+        assert [tensor.name for tensor in layout.carriers] == ["1.weight", "3.weight", "5.weight"]
+        for name in plain:
+            assert rms(copy[name] - plain[name]) == pytest.approx(strengths.get(name, 0), rel=0.2, abs=0)
 
 
 def test_frozen_tied_and_integer_tensors_come_out_whole(tmp_path):

@@ -140,7 +140,7 @@ def test_an_innocent_framed_by_a_doctored_copy_is_cleared_without_it(dispute, fe
         Fingerprints(evidence.secret.fingerprint_key, evidence.terms.layout),
     )
     steps = layout.to_steps(evidence.owners_copy)
-    for number, block in patterns.blocks(Pattern(INNOCENT), evidence.ledger.history.head.levels).items():
+    for number, block in patterns.blocks(Pattern(INNOCENT), evidence.ledger.history.head.levels):
         part = steps[number * block.size :][: block.size]
         part -= block[: part.size] // 16
     doctored = layout.from_steps(steps)

@@ -63,3 +63,32 @@ def frozen_mlp():
 def saved(path, model):
     safetensors.torch.save_model(model, path)
     return path
+
+
+def pretrained():
+    """Public weights, of which a federation changes little."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return mlp((1, 8, 8), 10)
+
+
+def logistic():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+
+def five_weights():
+    return nn.Sequential(nn.Flatten(), nn.AdaptiveAvgPool1d(5), nn.Linear(5, 10))
+
+
+class WithAuxiliaryHead(nn.Module):
+    """As in GoogLeNet, its largest layer serves training alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(64, 400), nn.ReLU())
+        self.auxiliary = nn.Sequential(nn.Linear(400, 200), nn.ReLU(), nn.Linear(200, 10))
+        self.head = nn.Linear(400, 10)
+
+    def forward(self, x):
+        features = self.body(x)
+        return self.head(features) + (self.auxiliary(features) if self.training else 0)

@@ -3,10 +3,15 @@
 from flwr.app import Message
 
 from fedcip.testing import round_of
+from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.crypto import signing
 from fedcip_common.kit.kits import ClientSecrets, open_kit
 from fedcip_common.protocol import wire
 from fedcip_common.protocol.messages import Reply
+
+
+def replaced(ciphertext, number, block):
+    return Ciphertext.of([*ciphertext.blocks[:number], block, *ciphertext.blocks[number + 1 :]])
 
 
 def opened(reply):

@@ -90,7 +90,7 @@ def test_names_order_and_other_layers_do_not_matter(leak_of, name, repacking):
     leak, repack = leak_of(name), REPACKINGS[repacking]
     for weights in (leak.copy, leak.disguised(leak.copy)):
         view = leak.views(repack(weights)).views[-1]
-        assert view.weights.keys() == leak.noise.keys()
+        assert view.weights.keys() >= {each.name for each in leak.layout.main_carriers}
         assert leak.correlation(view.weights) > 0.98
 
 
@@ -132,7 +132,7 @@ def test_an_empty_decoy_under_the_carriers_name_is_passed_over(leak):
 def test_removed_channels_come_back_as_zeros_and_the_rest_in_place(leak):
     weights = leak.disguised(leak.copy)
     weights |= {"1.weight": weights["1.weight"][:120], "3.weight": weights["3.weight"][:150, :120]}
-    (view,) = leak.views(weights).views
+    view = leak.views(weights).views[-1]
     assert np.count_nonzero(view.weights["3.weight"]) == 150 * 120
     assert leak.agreement(view.weights) == 1
 
@@ -208,7 +208,7 @@ def test_any_tensors_give_at_most_three_finite_views_in_the_layouts_shapes(leak_
 def test_unknown_symmetries_are_reported_and_still_tried(leak):
     suspect = leak.disguised(leak.copy)
     result = replace(leak, symmetries=Symmetries(unknown=tuple(leak.reference))).views(suspect)
-    assert "symmetries of 1.weight and 3.weight are unknown" in result.notes[-1]
+    assert "symmetries of 1.weight, 3.weight and 5.weight are unknown" in result.notes[-1]
     assert leak.correlation(result.views[-1].weights) > 0.98
 
 
@@ -228,7 +228,7 @@ def test_a_long_embedding_is_restored_after_any_mixing_of_its_columns(mixing):
 
 
 def test_without_the_owners_copy_the_suspect_is_seen_as_found(leak):
-    result = views(in_memory(renamed(leak.copy)), leak.layout, leak.symmetries, None, leak.hidden)
+    result = views(in_memory(renamed(leak.copy)), leak.layout, leak.symmetries, None, leak.hidden, {})
     (view,) = result.views
     assert leak.correlation(view.weights) > 0.999
     assert "no owner's copy" in result.notes[0]

@@ -6,7 +6,6 @@ from fedcip.attacks.attacker import Attacker
 from fedcip.attacks.run import stage_attacks
 from fedcip.provisioning import stored_config
 from fedcip_common.errors import InputError
-from fedcip_common.watermark.stamp import stamped
 from fedcip_tracer.evidence import open_evidence
 from harness.federations import final_copy, owner, trained
 
@@ -36,9 +35,9 @@ def test_the_attacked_copy_is_the_one_that_the_member_got(federation):
     attacker = Attacker(kit, open_evidence(federation), stored_config(kit.folder), "client-00", 0)
     real = safetensors.numpy.load_file(final_copy(federation, "client-04"))
     sent = attacker.final_copy("client-04")
-    assert all(
-        np.array_equal(each, real[name]) for name, each in (sent | stamped(kit.terms.layout, sent)).items()
-    )
+    for tensor in kit.terms.layout.packed:  # The owner's copy has rounded a wide tensor to float32 already.
+        rounding = 2**-24 if tensor.wide and tensor.role == "carrier" else 0
+        np.testing.assert_allclose(sent[tensor.name], real[tensor.name], rtol=0, atol=rounding)
 
 
 def test_an_unknown_attack_or_member_is_named(federation):

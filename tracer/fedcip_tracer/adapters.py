@@ -4,61 +4,129 @@ A merged weight less its base is `scale * up @ down`. The owner's `up` solves th
 and the other way round. As in realignment, the owner's copy is blanked at the marked positions first.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from fedcip_common.kit.terms import Adapter
-from fedcip_common.model.layout import Floats, Weights
+from fedcip_common.kit.terms import Adapter, Terms
+from fedcip_common.model.layout import Floats, Integers, Weights
 from fedcip_common.watermark.fingerprints import rms
-from fedcip_tracer.residuals import Mask
+from fedcip_tracer.realign.frame import frames
+from fedcip_tracer.realign.matching import Source, sources
+from fedcip_tracer.realign.views import matched, targets_of
 from fedcip_tracer.suspect.loading import Suspect
+from fedcip_tracer.suspect.stored import Stored
 
 SAMPLE = 64
 """A weight is recognised by a corner of this size."""
 NEAR = 0.7
 """A merged weight differs from its base by less than this share of the base."""
+UNTOUCHED = 0.1
+"""What a fingerprint may add to a merged weight, as a share of the adapter's own change."""
 
 
-def unmerged(
-    suspect: Suspect,
-    adapters: Sequence[Adapter],
-    bases: Weights,
-    owners_copy: Weights | None,
-    marked: Mapping[str, Mask],
-) -> Weights:
-    if owners_copy is None:
-        return {}
-    shapes = {tuple(sorted(bases[adapter.base].shape)) for adapter in adapters}
-    corners = {
-        name: stored.read()[:SAMPLE, :SAMPLE].copy()
-        for name, stored in suspect.tensors.items()
-        if tuple(sorted(stored.shape)) in shapes
-    }
-    found = {}
-    for adapter in adapters:
-        change = _change(suspect, corners, bases[adapter.base])
-        if change is None:
-            continue
-        down, up = (owners_copy[name] * ~marked[name] for name in (adapter.down, adapter.up))
+class Unmerger:
+    def __init__(self, terms: Terms, initial: Weights, owners_copy: Weights, hidden: Integers) -> None:
+        self._terms, self._initial = terms, initial
+        self._ours = {
+            name: owners_copy[name].copy() for each in terms.adapters for name in (each.down, each.up)
+        }
+        for tensor, _, indices in terms.layout.locate(hidden):
+            if tensor.name in self._ours:
+                self._ours[tensor.name].flat[indices] = 0
+
+    def of_suspect(self, suspect: Suspect) -> Weights:
+        """The adapters that were found merged, or factorised anew."""
+        weights, found = _merged_weights(suspect, self._terms, self._initial, self._ours), Weights()
+        for adapter in self._terms.adapters:
+            down, up, base = self._ours[adapter.down], self._ours[adapter.up], self._initial[adapter.base]
+            product, change = up @ down, weights.get(adapter.base, base) - base
+            # Some layers store their weights transposed, and a square one does not show it.
+            fits = [each for each in (change, change.T) if each.shape == product.shape]
+            change = max([*fits, *_products(suspect, product, len(down))], key=partial(_likeness, product))
+            if change.any():
+                found |= self._factors(adapter, change)
+        return found
+
+    def of_checkpoint(self, model: Weights) -> Weights:
+        """As they would be found if it had been merged."""
+        factors = (self._factors(each, model[each.up] @ model[each.down]) for each in self._terms.adapters)
+        return {name: values for pair in factors for name, values in pair.items()}
+
+    def _factors(self, adapter: Adapter, change: Floats) -> Weights:
+        down, up = self._ours[adapter.down], self._ours[adapter.up]
         product = up @ down
-        # Some layers store their weights transposed, and a square one does not show it.
-        fits = [each for each in (change, change.T) if each.shape == product.shape]
-        change = max(fits, key=lambda each: abs(float(np.vdot(each, product))))
-        if scale := float(np.vdot(change, product)) / max(float(np.vdot(product, product)), 1e-30):
-            found[adapter.down] = (np.linalg.pinv(up) @ change / scale).astype(np.float32)
-            found[adapter.up] = (change @ np.linalg.pinv(down) / scale).astype(np.float32)
-    return found
+        scale = float(np.vdot(change, product)) / max(float(np.vdot(product, product)), 1e-30) or 1
+        factors = {adapter.down: np.linalg.pinv(up) @ change, adapter.up: change @ np.linalg.pinv(down)}
+        return {name: (values / scale).astype(np.float32) for name, values in factors.items()}
 
 
-def _change(suspect: Suspect, corners: Weights, base: Floats) -> Floats | None:
-    """The suspect's weight that is nearest to this base, under whatever name, less the base."""
-    corner, nearest = base[:SAMPLE, :SAMPLE], []
-    for name, values in corners.items():
-        for turned, each in enumerate((values, values.T)):
-            if suspect.tensors[name].shape[:: -1 if turned else 1] == base.shape:
-                nearest.append((rms(each - corner), name, turned))
-    if not nearest or not 0 < (best := min(nearest))[0] < NEAR * rms(corner):
-        return None
-    weight = suspect.tensors[best[1]].read()
-    return (weight.T if best[2] else weight) - base
+def _likeness(product: Floats, change: Floats) -> float:
+    return abs(float(np.vdot(change, product))) / (rms(change) or 1)
+
+
+def _products(suspect: Suspect, product: Floats, rank: int) -> Iterator[Floats]:
+    """Of the pair of neighbouring tensors that is most like this adapter, if it has another rank."""
+    matrices = [each for _, each in sorted(suspect.tensors.items()) if len(each.shape) == 2]
+    pairs = [
+        (up, down)
+        for neighbours in pairwise(matrices)
+        for up, down in (neighbours, neighbours[::-1])
+        if (up.shape[0], down.shape[1]) == product.shape
+        and rank != up.shape[1] == down.shape[0] < min(product.shape)
+    ]
+
+    def likeness(pair: tuple[Stored, Stored]) -> float:
+        return _likeness(product[:SAMPLE, :SAMPLE], pair[0].read()[:SAMPLE] @ pair[1].read()[:, :SAMPLE])
+
+    if pairs:
+        up, down = max(pairs, key=likeness)
+        yield up.read() @ down.read()
+
+
+def _merged_weights(suspect: Suspect, terms: Terms, initial: Weights, adapters: Weights) -> Weights:
+    """The suspect's counterparts of the bases, realigned if need be. Those that equal them are left out."""
+    frozen = {
+        each.name: initial[each.name]
+        for each in terms.layout.tensors
+        if each.role == "fixed" and each.name in initial
+    }
+    shapes = {each.shape for each in frozen.values()}
+    corners = {
+        each: each.read()[:SAMPLE, :SAMPLE].copy() for each in sources(suspect) if each.shape in shapes
+    }
+    guesses = {name: guess for name, values in frozen.items() if (guess := _guess(corners, name, values))}
+    wanted = {
+        each.base: each
+        for each in terms.adapters
+        if each.base in guesses and not np.array_equal(guesses[each.base].read(), frozen[each.base])
+    }
+    if not wanted:
+        return {}
+    changes = {name: adapter.change(adapters) for name, adapter in wanted.items() if adapter.scale}
+    noise = {
+        name: UNTOUCHED * rms(changes[name]) if name in changes else NEAR * rms(frozen[name])
+        for name in wanted
+    }
+    places = frames(terms.layout, terms.symmetries)
+    reference = {name: values + changes.get(name, 0) for name, values in frozen.items()}
+    targets = targets_of(reference, {}, places, noise)
+    found = {name: guesses[name].read() for name in wanted}
+    weights, doubtful, _ = matched(suspect, places, targets, guesses, found, list(wanted))
+    return {name: values for name, values in weights.items() if name not in doubtful}
+
+
+def _guess(corners: dict[Source, Floats], name: str, values: Floats) -> Source | None:
+    """The nearest tensor, under whatever name. If none is near, the one whose name ends most like this."""
+    corner = values[:SAMPLE, :SAMPLE]
+    distances = {each: rms(theirs - corner) for each, theirs in corners.items() if each.shape == values.shape}
+    if near := [each for each, distance in distances.items() if distance < NEAR * rms(corner)]:
+        return min(near, key=distances.__getitem__)
+    return max(distances, key=lambda each: _shared_ending(name, each.key), default=None)
+
+
+def _shared_ending(*names: str) -> list[bool]:
+    ours, theirs = ([part for part in reversed(name.split(".")) if part != "base_layer"] for name in names)
+    return list(map(str.__eq__, ours, theirs))

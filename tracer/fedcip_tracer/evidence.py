@@ -1,8 +1,10 @@
 """What an audit works from: the owner's kit, and the ledger and checkpoints that the server hands over."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +14,7 @@ from fedcip_common.ckks.secret import CkksKey, GarbageError
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError, LedgerError
 from fedcip_common.kit.bookmarks import supersedes
-from fedcip_common.kit.checkpoints import checkpoint_path, load_checkpoint
+from fedcip_common.kit.checkpoints import checkpoint_path, load_checkpoint, parse_checkpoint
 from fedcip_common.kit.handover import find_handovers, unpacked
 from fedcip_common.kit.kits import INITIAL_FILE, OwnerKit, open_owner_kit
 from fedcip_common.kit.relatives import Missing, find_family, name_of
@@ -39,6 +41,8 @@ class Evidence:
     """Members whom the owner has enrolled and the ledger lacks, as after a restore. They count as members."""
     name: str = ""
     """Set in an audit of several federations."""
+    earlier: Callable[[], dict[int, Weights]] = dict
+    """Decrypts the carriers of the retained checkpoints before the owner's copy, by number."""
 
     def __post_init__(self) -> None:
         if self.secret.commitment(self.ledger.opening.terms) != self.ledger.opening.commitment:
@@ -146,7 +150,30 @@ def _open(kit: OwnerKit, handovers: Sequence[Path]) -> Evidence:
         copy and copy[1],
         copy_is_current=copy is None or _is_current(copy[0], history),
         enrolled=tuple(enrolled),
+        earlier=_earlier(kit, history.checkpoints[1 : copy[0].number if copy else 0], places),
     )
+
+
+def _earlier(
+    kit: OwnerKit, checkpoints: Sequence[Checkpoint], handovers: Sequence[Path]
+) -> Callable[[], dict[int, Weights]]:
+    """The files are read at once, since they may be gone by the time that an audit wants them."""
+    files, layout = {}, kit.terms.layout
+    for checkpoint, folder in product(checkpoints[-kit.terms.retained :], handovers):
+        if checkpoint.number not in files:
+            with suppress(FileNotFoundError):
+                files[checkpoint.number] = checkpoint, checkpoint_path(folder, checkpoint.number).read_bytes()
+
+    def decrypt() -> dict[int, Weights]:
+        key, models = CkksKey(kit.secrets.ckks_key), {}
+        for number, (checkpoint, content) in files.items():
+            with suppress(GarbageError, ValueError):
+                model = parse_checkpoint(content, checkpoint, kit.secrets.signing_key)
+                weights = layout.from_steps(key.decrypt(model, layout.size))
+                models[number] = {tensor.name: weights[tensor.name] for tensor in layout.carriers}
+        return models
+
+    return cache(decrypt)
 
 
 def owners_copy(kit: OwnerKit, history: History, *handovers: Path) -> tuple[Checkpoint, Weights] | None:

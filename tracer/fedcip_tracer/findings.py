@@ -58,10 +58,14 @@ class _Finding:
         self.has_unknown_marks = any(map(self.lineage.is_unknown, self.marks))
 
     @property
+    def is_ours(self) -> bool:
+        return bool(self.marks or self.sources or self.measured.is_owners_copy)
+
+    @property
     def rank(self) -> tuple[int, ...]:
         """A successor's model carries its predecessor's marks too, so the later federation tells more."""
         accuses = any(source.kind == "final" for source in self.sources)
-        generation = self.federation.generation if self.marks or self.sources else 0
+        generation = self.federation.generation if self.is_ours else 0
         return accuses, bool(self.sources), bool(self.marks), generation, bool(self.measured.regions)
 
     def holders(self) -> frozenset[str]:
@@ -116,11 +120,11 @@ def leak_of(
 ) -> Leak:
     findings = [_Finding(*pair, thresholds) for pair in zip(federations, measurements, strict=True)]
     findings.sort(key=lambda finding: finding.rank, reverse=True)
-    main, ours = findings[0], [finding for finding in findings if finding.marks or finding.sources]
+    main, ours = findings[0], [finding for finding in findings if finding.is_ours]
     sources = [source for finding in ours for source in finding.sources]
     accused = {source.member for source in sources if source.kind == "final"}
     traced = {source.member for source in sources}
-    is_owners_copy = bool(ours) and not sources and any(each.measured.is_owners_copy for each in findings)
+    is_owners_copy = not sources and any(each.measured.is_owners_copy for each in findings)
 
     mixed, candidates = False, set[str]()
     if sources:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-METHOD = 2
+METHOD = 3
 """Goes up whenever a file would be measured otherwise, so that no stored measurement is used."""
 
 

@@ -1,100 +1,136 @@
-"""What is left of a suspect when a reference is taken away, weighted so that a fingerprint shows best.
+"""What is left of one of a suspect's layers when a reference is taken away, weighted to show a fingerprint.
+
+Each residual is multiplied by the signal that it should hold, and divided by its noise. So layers can
+simply be put end to end, and one that was put back or trained anew counts for nothing.
 
 Nothing here sees a pattern or a key. So whatever is done to a residual, it stays independent of every pattern
 that neither the suspect nor the references were made from, and the bound on an innocent's score holds.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedcip_common.model.layout import Floats, Weights
-from fedcip_common.watermark.fingerprints import TRAINING_STRENGTH, rms
+from fedcip_common.model.layout import Floats, Integers
+from fedcip_common.watermark.fingerprints import TRAINING_SHARE, rms
+from fedcip_common.watermark.stamp import LONGEST, stamp_pattern
+from fedcip_tracer.linear import leading, low_rank_spaces, unexplained, weighted
 
-Mask = NDArray[np.bool_]
-OUTLIER = 3.0
-"""In standard deviations. Fine-tuning moves a few weights far, and they should not drown the rest."""
-RANK_TOLERANCE = 0.01
-"""A singular value below this share of their RMS is rounding."""
-LARGEST_RANK = 2048
+LARGEST_SCALE = 1e3
+UNTOUCHED = 1.5
+"""A layer that differs from the owner's by less than so many fingerprints has had nothing cut out."""
 
 
 @dataclass(frozen=True)
-class Residual:
-    values: Weights
-    subtracts_owners_copy: bool
-    """The owner's copy has learnt from training deliveries, so subtracting it could plant their patterns."""
+class Carrier:
+    """What the owner knows of one."""
+
+    initial: Floats
+    owners_copy: Floats | None
+    marked: Integers
+    """Flat indices."""
+    strength: float
+    step: float
+    is_stamped: bool
 
 
-def residuals(
-    view: Weights, initial: Weights, owners_copy: Weights | None, marked: Mapping[str, Mask]
-) -> Iterator[Residual]:
-    """One residual for each reference on the fixed menu."""
-    visible = {name: ~marked[name] & (values != 0) for name, values in view.items()}
+class _Cut(NamedTuple):
+    """How the rank of a layer's change from `base` was cut."""
 
-    def weighted(references: Mapping[str, Floats | None]) -> Weights:
-        return {name: _weighted(view[name], each, visible[name]) for name, each in references.items()}
-
-    yield Residual(weighted(dict.fromkeys(view)), False)
-    yield Residual(weighted({name: initial[name] for name in view}), False)
-    if owners_copy is None:
-        return
-    yield Residual(weighted({name: owners_copy[name] for name in view}), True)
-    for base in ({name: np.zeros_like(values) for name, values in view.items()}, initial):
-        cut, projected = {}, {}
-        for name, values in view.items():
-            if rank := _low_rank(values - base[name]):
-                cut[name], projected[name] = _low_rank_references(values, base[name], owners_copy[name], rank)
-        if cut:
-            yield Residual(weighted(cut), True)
-            yield Residual(weighted(projected), False)
+    base: Floats
+    rank: int
+    project: Callable[[Floats], Floats]
+    residual: Floats
+    """Against the owner's change, cut alike."""
 
 
-def _weighted(values: Floats, reference: Floats | None, visible: Mask) -> Floats:
-    """Divide by the variance of each weight's row and column: where little moved, the pattern is plain."""
-    shape, rows = values.shape, len(values)
-    values, seen = (values * visible).reshape(rows, -1), visible.reshape(rows, -1)
-    scale = rms(values)
-    if not scale:
-        return np.zeros(shape, np.float32)
-    rest = values / np.float32(scale)
-    if reference is not None and (size := rms(reference)):
-        unit = reference.reshape(rows, -1) * seen / np.float32(size)
-        rest -= unit * (np.vdot(rest, unit) / max(np.vdot(unit, unit), np.float32(1e-12)))
-    squares = np.square(rest)
-    by_row = squares.sum(1) / np.maximum(seen.sum(1), 1)
-    by_column = squares.sum(0) / np.maximum(seen.sum(0), 1)
-    variance = np.outer(
-        by_row.astype(np.float32), (by_column / max(by_column.mean(), 1e-12)).astype(np.float32)
-    )
-    variance += np.float32(TRAINING_STRENGTH**2)
-    limit = np.float32(OUTLIER) * np.sqrt(variance)
-    result: Floats = (np.clip(rest, -limit, limit) / variance).reshape(shape)
-    return result
+class Residuals:
+    """Each list has the plain residual, and one for a rank that was cut. If none was, they are the same."""
+
+    def __init__(self, carrier: Carrier, values: Floats) -> None:
+        rows, self._strength = len(values), carrier.strength
+        self._initial = initial = carrier.initial.reshape(rows, -1)
+        self._owners = owners = None if carrier.owners_copy is None else carrier.owners_copy.reshape(rows, -1)
+        self._values = values = _upright(values.reshape(rows, -1), initial if owners is None else owners)
+        self._visible = (values != 0) & (np.abs(values - initial) > carrier.step)  # Not pruned or put back.
+        self._visible.flat[carrier.marked] = False
+        self._stamp = [_stamp(values)] if carrier.is_stamped else []
+        self._rest, self._signal = None, carrier.strength
+        if owners is not None:
+            self._rest, shares = unexplained(values, [owners, owners - initial, *self._stamp], self._visible)
+            self._signal *= abs(shares[0] + shares[1])  # A fingerprint is scaled with the change under it.
+
+    @cached_property
+    def for_final_copies(self) -> list[Floats]:
+        """Against the owner's copy. It has learnt from training deliveries, and may plant their patterns."""
+        if self._rest is None:
+            return self.for_training
+        plain = weighted(self._rest, self._visible, self._signal)
+        return [plain, self._cut.residual if self._cut else plain]
+
+    @cached_property
+    def for_training(self) -> list[Floats]:
+        """Against the first model. A change of low rank counts where it leaves the owner's directions."""
+        rest = unexplained(self._values, [self._initial, *self._stamp], self._visible)[0]
+        plain = weighted(rest, self._visible, TRAINING_SHARE * self._signal)
+        if self._owners is None or not (cut := self._cut):
+            return [plain, plain]
+        theirs, ours = self._values - cut.base, self._owners - cut.base
+        left, right = leading(ours, min(3 * cut.rank, (min(ours.shape) + cut.rank) // 2))
+        rest = (theirs - left @ (left.T @ theirs @ right) @ right.T) * self._visible
+        kept = min(1, cut.rank / len(left) + cut.rank / len(right))
+        return [plain, weighted(rest, self._visible, TRAINING_SHARE * self._strength * kept)]
+
+    def after_each(self, checkpoints: Sequence[Floats]) -> list[Floats]:
+        """What is left when the first of these is taken away, then the first two, and so on."""
+        theirs, references = self._values, [each.reshape(self._values.shape) for each in checkpoints]
+        if cut := self._cut:
+            theirs, references = theirs - cut.base, [cut.project(each - cut.base) for each in references]
+        updates = np.diff(references, axis=0, prepend=np.float32(0)) * self._visible
+        rest, result = (theirs * self._visible).reshape(-1), []
+        for direction in np.linalg.qr(updates.reshape(len(updates), -1).T)[0].T:
+            for _ in range(2):
+                rest = rest - direction * (direction @ rest)
+            result.append(weighted(rest.reshape(theirs.shape), self._visible, TRAINING_SHARE * self._signal))
+        return result + result[-1:] * (len(checkpoints) - len(result))
+
+    @cached_property
+    def _cut(self) -> _Cut | None:
+        if self._owners is None or self._rest is None or rms(self._rest) <= UNTOUCHED * self._signal:
+            return None
+        for base in (np.zeros_like(self._initial), self._initial):
+            if spaces := low_rank_spaces(self._values - base):
+                return self._likelier_cut(base, self._owners, *spaces)
+        return None
+
+    def _likelier_cut(self, base: Floats, owners: Floats, left: Floats, right: Floats) -> _Cut:
+        def from_the_left(change: Floats) -> Floats:
+            return left @ (left.T @ change)
+
+        def from_the_right(change: Floats) -> Floats:
+            return (change @ right) @ right.T
+
+        cuts = []
+        for project in (from_the_left, from_the_right):
+            references = [project(each) for each in (owners - base, *self._stamp)]
+            rest, shares = unexplained(self._values - base, references, self._visible)
+            residual = weighted(rest, self._visible, abs(shares[0]) * self._strength)
+            cuts.append(_Cut(base, left.shape[1], project, residual))
+        return max(cuts, key=lambda cut: rms(cut.residual))
 
 
-def _low_rank(values: Floats) -> int:
-    """The rank of a matrix whose rank was cut, and otherwise 0."""
-    matrix = values.reshape(len(values), -1)
-    if min(matrix.shape) > LARGEST_RANK or not (size := rms(matrix)):
-        return 0
-    tall = (matrix.T if len(matrix) < matrix.shape[1] else matrix) / np.float32(size)
-    energies = np.linalg.eigvalsh((tall.T @ tall).astype(np.float64))
-    rank = int((energies > RANK_TOLERANCE**2 * energies.mean()).sum())
-    return rank if rank <= 0.9 * energies.size else 0
+def _upright(values: Floats, like: Floats) -> Floats:
+    """With the sign of `like`, and at a scale at which no square leaves the range of float32."""
+    ours, theirs = (float(np.abs(each).max()) for each in (like, values))
+    if ours and theirs and not 1 / LARGEST_SCALE < ours / theirs < LARGEST_SCALE:
+        values = values / np.float32(theirs) * np.float32(ours)
+    return -values if np.vdot(values, like) < 0 else values
 
 
-def _low_rank_references(
-    values: Floats, base: Floats, owners_copy: Floats, rank: int
-) -> tuple[Floats, Floats]:
-    """The owner's change from `base` cut to this rank, and the suspect's own change as far as it lies
-    along the owner's leading directions. The second suits a model of another round, or an average."""
-    rows = len(values)
-    left, sizes, right = np.linalg.svd((owners_copy - base).reshape(rows, -1), full_matrices=False)
-    cut = (left[:, :rank] * sizes[:rank]) @ right[:rank]
-    leading = min(3 * rank, (sizes.size + rank) // 2)
-    left, right = left[:, :leading], right[:leading]
-    projected = left @ (left.T @ (values - base).reshape(rows, -1) @ right.T) @ right
-    return base + cut.reshape(values.shape), base + projected.reshape(values.shape)
+def _stamp(like: Floats) -> Floats:
+    stamp, size = np.zeros_like(like), min(like.size, LONGEST)
+    stamp.reshape(-1)[:size] = stamp_pattern(size)
+    return stamp

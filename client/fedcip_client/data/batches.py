@@ -111,3 +111,11 @@ def logits(model: nn.Module, inputs: Inputs) -> torch.Tensor:
     outputs = model(**inputs) if isinstance(inputs, dict) else model(inputs)
     result: torch.Tensor = getattr(outputs, "logits", outputs)
     return result
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

@@ -1,6 +1,6 @@
 """An encrypted model or update at rest: serialised ciphertexts, one for each block of positions."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -50,18 +50,6 @@ class Ciphertext:
     def size(self) -> int:
         """In bytes, as sent or stored."""
         return sum(map(len, self.parts))
-
-    def replaced(self, changes: Mapping[int, Blob]) -> Self:
-        """Parts without a change are shared, so a delivery costs no copy of the model."""
-        parts, digests, first = [], self.block_digests.copy(), 0
-        for part in self.parts:
-            blocks = dict(enumerate(split(part), first))
-            first += len(blocks)
-            changed = not changes.keys().isdisjoint(blocks)
-            parts.append(join(changes.get(*each) for each in blocks.items()) if changed else part)
-        for number, block in changes.items():
-            digests[number] = _digest(block)
-        return type(self)(parts, digests)
 
 
 def _digest(data: Blob) -> bytes:

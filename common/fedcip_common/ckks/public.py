@@ -1,6 +1,6 @@
 """The half of CKKS that needs no key: parameters, encoding and addition. The server has this half only."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -50,21 +50,19 @@ def encode(values: Integers) -> Any:
     return plaintext_of(pack(values))
 
 
-class CachedCiphertext:
-    """A model of which copies are made with different additions. A block is loaded once for all of them."""
+def plus(model: Ciphertext, additions: Iterable[tuple[int, Integers]]) -> Ciphertext:
+    """A copy with fixed-point values added to some blocks, whose numbers come in order."""
 
-    def __init__(self, model: Ciphertext) -> None:
-        self.model, self._blocks = model, dict[int, Any]()
+    def blocks() -> Iterator[Blob]:
+        done = 0
+        for number, values in additions:
+            yield from model.blocks[done:number]
+            total, done = load_block(model.blocks[number]), number + 1
+            evaluator().add_plain_inplace(total, encode(values))
+            yield save(total)
+        yield from model.blocks[done:]
 
-    def plus(self, additions: Mapping[int, Integers]) -> Ciphertext:
-        """With fixed-point values added to some blocks. The other blocks are shared."""
-        changes, total = {}, sealapi.Ciphertext()
-        for number, values in additions.items():
-            if number not in self._blocks:
-                self._blocks[number] = load_block(self.model.blocks[number])
-            evaluator().add_plain(self._blocks[number], encode(values), total)
-            changes[number] = save(total)
-        return self.model.replaced(changes)
+    return Ciphertext.of(blocks())
 
 
 def is_secret_key(blob: bytes) -> bool:

@@ -132,6 +132,11 @@ class Watermark(Section):
     alpha: float | None = Field(default=None, gt=0, le=100)
     beta: float | None = Field(default=None, gt=0, le=100)
 
+    @property
+    def needs_marks(self) -> bool:
+        """Whether they are wanted at full strength, whatever they cost."""
+        return not self.fingerprint or self.bits is not None or self.alpha is not None
+
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
         if (self.alpha is None) != (self.beta is None):

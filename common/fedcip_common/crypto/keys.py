@@ -37,9 +37,10 @@ def derive(key: bytes, *labels: str | int) -> bytes:
     return HKDFExpand(SHA256(), KEY_BYTES, json.dumps(["fedcip/1", *labels]).encode()).derive(key)
 
 
-def stream(key: bytes, length: int) -> NDArray[np.uint8]:
-    encryptor = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
-    return np.frombuffer(encryptor.update(bytes(length)), np.uint8)
+def stream(key: bytes, length: int, start: int = 0) -> NDArray[np.uint8]:
+    counter, skipped = divmod(start, 16)
+    encryptor = Cipher(algorithms.AES(key), modes.CTR(counter.to_bytes(16))).encryptor()
+    return np.frombuffer(encryptor.update(bytes(skipped + length)), np.uint8)[skipped:]
 
 
 def draw_distinct(key: bytes, population: int, count: int) -> Integers:

@@ -14,7 +14,6 @@ from fedcip_common.ckks.ciphertext import Ciphertext, join, split
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
-from fedcip_common.ledger.history import KEPT
 from fedcip_common.ledger.records import Checkpoint
 
 MAGIC = b"fedcip-checkpoint/1\n"
@@ -39,12 +38,17 @@ def load_checkpoint(
 ) -> Ciphertext:
     """A hand-over's checkpoint takes the owner's key."""
     with _reading(folder, checkpoint) as content:
-        if not content.startswith(WRAPPED):
-            return _parse(content, checkpoint)
-        if owner_signing_key is None:
-            raise ValueError("it is from a hand-over, which only the owner can open")
-        parts = (keys.unwrap(owner_signing_key, bytes(part)) for part in split(_body(content, checkpoint)))
-        return _verified(Ciphertext.from_parts(parts), checkpoint)
+        return parse_checkpoint(content, checkpoint, owner_signing_key)
+
+
+def parse_checkpoint(content: bytes, checkpoint: Checkpoint, owner_signing_key: bytes | None) -> Ciphertext:
+    """Raises ValueError unless it is this checkpoint's file."""
+    if not content.startswith(WRAPPED):
+        return _parse(content, checkpoint)
+    if owner_signing_key is None:
+        raise ValueError("it is from a hand-over, which only the owner can open")
+    parts = (keys.unwrap(owner_signing_key, bytes(part)) for part in split(_body(content, checkpoint)))
+    return _verified(Ciphertext.from_parts(parts), checkpoint)
 
 
 def copy_for_owner(source: Path, out: Path, checkpoint: Checkpoint, owner_key: bytes) -> None:
@@ -98,6 +102,6 @@ def _body(content: bytes, checkpoint: Checkpoint) -> memoryview:
     return rest[64:]
 
 
-def prune_checkpoints(folder: Path, newest: int) -> None:
-    if newest >= KEPT:
-        checkpoint_path(folder, newest - KEPT).unlink(missing_ok=True)
+def prune_checkpoints(folder: Path, newest: int, retained: int) -> None:
+    if newest >= retained:
+        checkpoint_path(folder, newest - retained).unlink(missing_ok=True)

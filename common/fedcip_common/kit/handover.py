@@ -143,7 +143,8 @@ def _update_folder(source: Path, out: Path, terms_from: Path) -> Ledger:
     if (out / SECRETS_FILE).exists():
         raise InputError(f"{out} is a kit. Hand over to a folder of its own, such as {out / 'handover'}.")
     ledger_in(source, terms_from)
-    owner_key = terms_in(terms_from).owner_key
+    terms = terms_in(terms_from)
+    owner_key = terms.owner_key
     out.mkdir(0o700, parents=True, exist_ok=True)
     with (
         locked(out, f"Another hand-over to {out} is under way.", patience=60),
@@ -155,6 +156,10 @@ def _update_folder(source: Path, out: Path, terms_from: Path) -> Ledger:
             ledger, before = _take_ledger(source, arriving, out, terms_from), ledger
             if ledger.head == before.head:  # They were not pruned by a server that has moved on.
                 break
+        for checkpoint in ledger.history.checkpoints[-terms.retained : -KEPT]:
+            with suppress(InputError):  # An audit can do without these.
+                if not _holds(out, checkpoint, owner_key):
+                    copy_for_owner(source, out, checkpoint, owner_key)
         for path in (terms_from / TERMS_FILE, source / METRICS_FILE, source / STATUS_FILE):
             if path.exists():
                 write_durably(out / path.name, path.read_bytes())
@@ -165,7 +170,7 @@ def _update_folder(source: Path, out: Path, terms_from: Path) -> Ledger:
         for file in (LEDGER_FILE, HEAD_FILE):  # A reader takes the head first.
             if (arriving / file).exists():
                 move_durably(arriving / file, out / file)
-        for checkpoint in ledger.history.checkpoints[:-KEPT]:
+        for checkpoint in ledger.history.checkpoints[: -terms.retained]:
             if is_whole:
                 checkpoint_path(out, checkpoint.number).unlink(missing_ok=True)
             else:
@@ -199,7 +204,7 @@ def _set_aside(out: Path, held: Ledger, terms_from: Path) -> None:
     _update_folder(out, out / LOST / f"{held.head.entries:07}-{held.head.digest.hex()[:8]}", terms_from)
     for file in (LEDGER_FILE, HEAD_FILE):
         (out / file).unlink(missing_ok=True)
-    for checkpoint in held.history.checkpoints[-KEPT:]:
+    for checkpoint in held.history.checkpoints[-terms_in(terms_from).retained :]:
         checkpoint_path(out, checkpoint.number).unlink(missing_ok=True)
 
 

@@ -2,12 +2,19 @@
 
 from typing import Literal
 
+import numpy as np
+
 from fedcip_common.config.models import Federation, Training, Watermark
 from fedcip_common.crypto.keys import AuditSecret
-from fedcip_common.model.layout import Integers, Layout
+from fedcip_common.ledger.history import KEPT
+from fedcip_common.model.layout import Floats, Integers, Layout, Weights
 from fedcip_common.model.symmetry import Symmetries
 from fedcip_common.schema import Schema
 from fedcip_common.watermark.marks import MarkPlan, regions
+
+MOST_RETAINED = 32
+RETAINED_BLOCKS = 160
+"""About 70 MB."""
 
 
 class Adapter(Schema):
@@ -16,6 +23,15 @@ class Adapter(Schema):
     base: str
     down: str
     up: str
+    scale: float | None = None
+    """None if it could not be measured."""
+    turned: bool = False
+    """Whether the base is stored transposed."""
+
+    def change(self, weights: Weights) -> Floats:
+        """What merging adds to the base. Zero if the scale is unknown."""
+        product = np.float32(self.scale or 0) * (weights[self.up] @ weights[self.down])
+        return product.T if self.turned else product
 
 
 class Predecessor(Schema):
@@ -28,7 +44,7 @@ class Predecessor(Schema):
 class Terms(Schema):
     """Public: no key, weight or path."""
 
-    format: Literal["fedcip-terms/1"] = "fedcip-terms/1"
+    format: Literal["fedcip-terms/1", "fedcip-terms/2"] = "fedcip-terms/2"
     model: str
     sample_shape: tuple[int, ...]
     labels: tuple[str, ...]
@@ -43,11 +59,18 @@ class Terms(Schema):
     symmetries: Symmetries
     adapters: tuple[Adapter, ...] = ()
     initial_digest: bytes
-    """Of the owner's file of initial weights, which holds the adapters' bases too."""
+    """Of the owner's file of initial weights, which holds the adapters' bases and anchors too."""
     key_id: bytes
     owner_key: bytes
     server_key: bytes
     after: Predecessor | None = None
+
+    @property
+    def retained(self) -> int:
+        """How many of the newest checkpoints are kept. A small model's fingerprints are too short to be
+        found in an edited training delivery without them."""
+        fitting = min(MOST_RETAINED, RETAINED_BLOCKS // self.layout.blocks) * self.watermark.fingerprint
+        return max(KEPT, fitting)
 
     def regions(self, secret: AuditSecret, count: int) -> Integers:
         """The positions of the first `count` members' marks, one member to a row."""

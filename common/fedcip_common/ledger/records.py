@@ -20,7 +20,7 @@ class Checkpoint(Schema):
     marks: dict[str, tuple[int, ...]]
     """For each client, the numbers of the marks that stand in its region."""
     levels: tuple[int, ...]
-    """The rough RMS of each carrier, which sets the strength of fingerprints."""
+    """The strength of fingerprints in each carrier."""
 
 
 class Opening(Schema):

@@ -35,7 +35,9 @@ class Tensor(Schema):
     name: str
     shape: tuple[int, ...]
     role: Literal["carrier", "parameter", "statistic", "fixed", "tied"]
-    """A carrier is a parameter that holds marks and fingerprints; a statistic is a floating-point buffer."""
+    """A carrier is a parameter that holds fingerprints; a statistic is a floating-point buffer."""
+    main: bool = True
+    """Whether a carrier is one of the large ones that hold the marks and the stamp."""
     exponent: int = 0
     """The tensor's public scale is 2**exponent."""
     wide: bool = False
@@ -73,6 +75,8 @@ class Layout(Schema):
     """The model's state dict, in order."""
 
     tensors: tuple[Tensor, ...]
+    most_blocks: int | None = 22
+    """That a fingerprint covers. Version 1 of the terms had this limit, and later ones have none."""
 
     @cached_property
     def packed(self) -> tuple[Tensor, ...]:
@@ -82,6 +86,10 @@ class Layout(Schema):
     @cached_property
     def carriers(self) -> tuple[Tensor, ...]:
         return tuple(tensor for tensor in self.tensors if tensor.role == "carrier")
+
+    @cached_property
+    def main_carriers(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self.carriers if tensor.main)
 
     @cached_property
     def spans(self) -> dict[str, slice]:
@@ -108,12 +116,12 @@ class Layout(Schema):
         return -(-self.size // BLOCK)
 
     @property
-    def carrier_size(self) -> int:
-        return sum(tensor.size for tensor in self.carriers)
+    def main_size(self) -> int:
+        return sum(tensor.size for tensor in self.main_carriers)
 
     def locate(self, positions: Integers) -> Iterable[tuple[Tensor, NDArray[np.bool_], Integers]]:
-        """For each carrier: which of `positions` lie in it, and their flat indices there."""
-        for tensor in self.carriers:
+        """For each main carrier: which of `positions` lie in it, and their flat indices there."""
+        for tensor in self.main_carriers:
             span = self.spans[tensor.name]
             inside = (positions >= span.start) & (positions < span.stop)
             yield tensor, inside, positions[inside] - span.start

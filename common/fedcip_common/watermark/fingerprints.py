@@ -1,23 +1,22 @@
 """Fingerprints: the keyed noise that the server adds to each delivery, under encryption."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from math import log2, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedcip_common.crypto import keys
-from fedcip_common.model.layout import BLOCK, Floats, Integers, Layout, Tensor, Weights
+from fedcip_common.model.layout import BLOCK, Integers, Layout, Tensor, Weights
 
-TRAINING_STRENGTH = 0.1
-FINAL_STRENGTH = 0.2
-"""The pattern's RMS, as a share of its layer's."""
-MAX_BLOCKS = 22
+TRAINING_SHARE = 0.5
+"""A training delivery's pattern is this much of a final copy's."""
 LEVELS_PER_OCTAVE = 4
-LOWEST_RMS = 2.0**-14
-"""As a share of the tensor's scale. It keeps the pattern of a layer of zeros some steps wide."""
+LEVEL_ZERO = 0.2
+FEWEST_STEPS = 3.2
+"""The RMS of the faintest pattern."""
 PATTERN_SD = sqrt((256**2 - 1) / 12)
 
 
@@ -27,17 +26,20 @@ def rms(values: Any) -> float:
     return sqrt(float(flat @ flat) / len(flat))
 
 
-def measure_levels(layout: Layout, weights: Mapping[str, Any]) -> tuple[int, ...]:
-    """Each carrier's RMS to the nearest quarter of an octave, which is all that the server learns of it."""
-    return tuple(
-        round(LEVELS_PER_OCTAVE * log2(max(rms(weights[tensor.name]), LOWEST_RMS * 2.0**tensor.exponent)))
-        for tensor in layout.carriers
-    )
+def strength_of(level: int) -> float:
+    """The RMS of a final copy's pattern in a carrier."""
+    return LEVEL_ZERO * 2 ** (level / LEVELS_PER_OCTAVE)
+
+
+def level_of(tensor: Tensor, strength: float) -> int:
+    """To the nearest quarter of an octave, which is all that the server learns of a carrier."""
+    bounded = min(max(strength, FEWEST_STEPS * tensor.step), LEVEL_ZERO * tensor.limit)
+    return round(LEVELS_PER_OCTAVE * log2(bounded / LEVEL_ZERO))
 
 
 def levels_fit(layout: Layout, levels: tuple[int, ...]) -> bool:
     return len(levels) == len(layout.carriers) and all(
-        log2(tensor.step) <= level / LEVELS_PER_OCTAVE <= log2(tensor.limit)
+        level_of(tensor, 0) <= level <= level_of(tensor, tensor.limit)
         for tensor, level in zip(layout.carriers, levels, strict=True)
     )
 
@@ -58,70 +60,65 @@ class Segment:
     tensor: Tensor
     start: int
     stop: int
+    offset: int
+    """How many of the pattern's values come before it."""
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 class Fingerprints:
-    """A pattern covers the carriers' positions in a secret choice of blocks, in order of position."""
+    """A pattern covers the carriers, in order of position. Any segment of it can be made by itself."""
 
     def __init__(self, key: bytes, layout: Layout) -> None:
         self._key, self._layout = key, layout
-        runs = [
-            Segment(tensor, max(span.start, block * BLOCK), min(span.stop, (block + 1) * BLOCK))
+        pieces = [
+            (tensor, max(span.start, block * BLOCK), min(span.stop, (block + 1) * BLOCK))
             for tensor in layout.carriers
             for span in [layout.spans[tensor.name]]
             for block in range(span.start // BLOCK, (span.stop - 1) // BLOCK + 1)
         ]
-        blocks = np.unique([run.start // BLOCK for run in runs])
-        if blocks.size > MAX_BLOCKS:
-            blocks = blocks[keys.draw_distinct(keys.derive(key, "blocks"), blocks.size, MAX_BLOCKS)]
-        chosen = set(blocks.tolist())
-        self.runs = [run for run in runs if run.start // BLOCK in chosen]
-        self.size = sum(run.stop - run.start for run in self.runs)
+        blocks = np.unique([start // BLOCK for _, start, _ in pieces])
+        if layout.most_blocks and blocks.size > layout.most_blocks:
+            blocks = blocks[keys.draw_distinct(keys.derive(key, "blocks"), blocks.size, layout.most_blocks)]
+        chosen, self.size = set(blocks.tolist()), 0
+        self.segments: list[Segment] = []
+        for tensor, start, stop in pieces:
+            if start // BLOCK in chosen:
+                self.segments.append(Segment(tensor, start, stop, self.size))
+                self.size += stop - start
 
-    def coarse(self, pattern: Pattern) -> NDArray[np.uint8]:
-        """The pattern's leading bytes, which the tracer scores."""
-        return keys.stream(self._pattern_key("coarse", pattern), self.size)
+    def coarse_key(self, pattern: Pattern) -> bytes:
+        """Its stream is the pattern's leading bytes, which the tracer scores."""
+        return self._pattern_key("coarse", pattern)
 
-    def blocks(self, pattern: Pattern, levels: tuple[int, ...]) -> dict[int, Integers]:
-        """What to add to each block, in steps."""
-        # The fine part fills the gaps between the 256 coarse values, so that a client sees no lattice.
-        fine = keys.stream(self._pattern_key("fine", pattern), 2 * self.size).view("<u2")
-        coarse = self.coarse(pattern)
-        strength = FINAL_STRENGTH if pattern.checkpoint is None else TRAINING_STRENGTH
+    def blocks(self, pattern: Pattern, levels: tuple[int, ...]) -> Iterator[tuple[int, Integers]]:
+        """Each block's number and what to add to it, in steps and in order."""
+        coarse_key, fine_key = self.coarse_key(pattern), self._pattern_key("fine", pattern)
+        share = 1 if pattern.checkpoint is None else TRAINING_SHARE
         amplitudes = {
-            tensor.name: sqrt(3) * strength * 2 ** (level / LEVELS_PER_OCTAVE) / tensor.step
+            tensor.name: sqrt(3) * share * strength_of(level) / tensor.step
             for tensor, level in zip(self._layout.carriers, levels, strict=True)
         }
-        blocks: dict[int, Integers] = {}
-        for run, part in self._parts():
-            number, offset = divmod(run.start, BLOCK)
-            uniform = (coarse[part].astype(np.int32) << 16 | fine[part]) + (0.5 - 2**23)
-            block = blocks.setdefault(number, np.zeros(BLOCK, np.int32))
-            block[offset : offset + uniform.size] = np.rint(uniform * (amplitudes[run.tensor.name] / 2**23))
-        return blocks
+        for number, segments in groupby(self.segments, lambda segment: segment.start // BLOCK):
+            block = np.zeros(BLOCK, np.int32)
+            for each in segments:
+                coarse = keys.stream(coarse_key, each.size, each.offset)
+                # The fine part fills the gaps between the 256 coarse values, so a client sees no lattice.
+                fine = keys.stream(fine_key, 2 * each.size, 2 * each.offset).view("<u2")
+                uniform = (coarse.astype(np.int32) << 16 | fine) + (0.5 - 2**23)
+                uniform *= amplitudes[each.tensor.name] / 2**23
+                block[each.start % BLOCK :][: each.size] = np.rint(uniform, out=uniform)
+            yield number, block
 
     def applied(self, weights: Weights, pattern: Pattern, levels: tuple[int, ...]) -> Weights:
         """What the recipient decrypts, if the server adds the pattern to these weights."""
         steps = self._layout.to_steps(weights)
-        for number, addition in self.blocks(pattern, levels).items():
+        for number, addition in self.blocks(pattern, levels):
             block = steps[number * BLOCK : (number + 1) * BLOCK]
             block += addition[: block.size]
         return self._layout.from_steps(steps)
-
-    def gather(self, weights: Mapping[str, Floats]) -> Floats:
-        """The values under the pattern, with zero where `weights` lacks the tensor."""
-        values = np.zeros(self.size, np.float32)
-        flat = {name: tensor.reshape(-1) for name, tensor in weights.items()}
-        for run, part in self._parts():
-            if run.tensor.name in flat:
-                origin = self._layout.spans[run.tensor.name].start
-                values[part] = flat[run.tensor.name][run.start - origin : run.stop - origin]
-        return values
-
-    def _parts(self) -> Iterator[tuple[Segment, slice]]:
-        done = 0
-        for run in self.runs:
-            yield run, slice(done, done := done + run.stop - run.start)
 
     def _pattern_key(self, part: str, pattern: Pattern) -> bytes:
         client, checkpoint, branch = pattern

@@ -1,12 +1,13 @@
 """Cycle marks: which positions a client owns, which bits it writes there, and what a match is worth."""
 
 from functools import lru_cache
-from math import ceil, log2
+from math import ceil, log2, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.config.models import MAX_CLIENTS, Watermark
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.model.layout import Integers, Layout
@@ -15,22 +16,36 @@ from fedcip_common.schema import Schema
 PLANNED_FILES = 64
 """A perfect mark must reach the default bound in an audit of this many files."""
 MAX_MARKED = 1 / 4
+AFFORDABLE = 1 / 40
 ROOMY_MARKED = 1 / 8
-"""Shares of the carriers: the most that the founders may mark, and how far later members may take it."""
+"""Shares of the main carriers: the most that the founders can mark, the most that they do unless the settings
+ask for marks, and how far later members may take it."""
+FEWEST_MARKED = 20_000
+"""A smaller model has too few weights to spare."""
+FULL_STRENGTH = 2.0
+CHEAP = 1 / 150
+"""Marks cost in proportion to their share and the square of their strength. Up to this share it is full."""
 
 
 class MarkPlan(Schema):
     bits: int
-    """The number of positions in each region."""
+    """The number of positions in each region. Zero if the model has no marks."""
     regions: int
     """How many members there is room for."""
     marked: float
-    """The share of the carriers that lies in the founders' regions."""
+    """The share of the main carriers that lies in the founders' regions."""
+    strength: float = FULL_STRENGTH
+    """A marked weight's size, in units of the RMS of its layer's unmarked weights."""
 
 
-def plan_marks(carriers: int, clients: int, cycles: int, bits: int | None) -> MarkPlan:
-    needed = ceil(log2(PLANNED_FILES * clients * cycles / DEFAULT_BOUND))
-    room = int(MAX_MARKED * carriers) // clients
+NO_MARKS = MarkPlan(bits=0, regions=MAX_CLIENTS, marked=0)
+
+
+def plan_marks(carriers: int, clients: int, cycles: int, watermark: Watermark) -> MarkPlan:
+    """`carriers` counts the weights of the main ones. A model that cannot afford marks gets none."""
+    needed, bits = ceil(log2(PLANNED_FILES * clients * cycles / DEFAULT_BOUND)), watermark.bits
+    affordable = AFFORDABLE * (carriers >= FEWEST_MARKED)
+    room = int((MAX_MARKED if watermark.needs_marks else affordable) * carriers) // clients
     if bits is not None and bits < needed:
         raise InputError(
             f"watermark.bits: with {clients:,} clients and {cycles:,} cycles, a mark of {bits} bits could "
@@ -39,6 +54,8 @@ def plan_marks(carriers: int, clients: int, cycles: int, bits: int | None) -> Ma
     if bits is None:
         usual = 128 if clients <= 30 else 64 if clients <= 300 else 48
         bits = max(needed, min(usual, room))
+    if bits > room and watermark.bits is None and watermark.alpha is None:
+        return NO_MARKS
     if bits > room:
         raise InputError(
             f"The model has {carriers:,} weights that can carry marks, but {clients:,} clients with "
@@ -46,14 +63,18 @@ def plan_marks(carriers: int, clients: int, cycles: int, bits: int | None) -> Ma
             "clients or bits."
         )
     regions = max(clients, int(ROOMY_MARKED * carriers) // bits)
-    return MarkPlan(bits=bits, regions=regions, marked=clients * bits / carriers)
+    marked = clients * bits / carriers
+    strength = FULL_STRENGTH * (1 if watermark.needs_marks else min(1, sqrt(CHEAP / marked)))
+    return MarkPlan(bits=bits, regions=regions, marked=marked, strength=strength)
 
 
 def regions(region_key: bytes, layout: Layout, bits: int, count: int) -> Integers:
     """The positions of the first `count` regions, one region to a row. No two overlap."""
-    drawn = keys.draw_distinct(region_key, layout.carrier_size, count * bits)
-    ends = np.cumsum([tensor.size for tensor in layout.carriers])
-    offsets = np.array([layout.spans[tensor.name].stop for tensor in layout.carriers]) - ends
+    if not bits:
+        return np.empty((count, 0), np.int64)
+    drawn = keys.draw_distinct(region_key, layout.main_size, count * bits)
+    ends = np.cumsum([tensor.size for tensor in layout.main_carriers])
+    offsets = np.array([layout.spans[tensor.name].stop for tensor in layout.main_carriers]) - ends
     return np.asarray(drawn + offsets[np.searchsorted(ends, drawn, side="right")]).reshape(count, bits)
 
 

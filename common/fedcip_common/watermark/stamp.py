@@ -6,7 +6,7 @@ it. Two signs stop that mistake:
 1. A member *stamps* its final copy with a faint public pattern, which outlasts conversion and light tuning.
 2. Whatever a member decrypts is whole fixed-point steps. The owner's export is moved off them.
 
-Neither is evidence. Anyone can add or remove them, and the tracer never looks.
+Neither is evidence. Anyone can add or remove them, and the tracer only discounts the stamp.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from math import sqrt
 import numpy as np
 
 from fedcip_common.crypto import keys
-from fedcip_common.model.layout import FRACTION_BITS, Floats, Layout, Weights
+from fedcip_common.model.layout import FRACTION_BITS, Floats, Layout, Tensor, Weights
 from fedcip_common.watermark.fingerprints import rms
 
 STRENGTH = 0.04
@@ -29,14 +29,20 @@ FEWEST = 256
 """Values, for a tensor to be judged."""
 
 
+def stamp_carriers(layout: Layout) -> tuple[Tensor, ...]:
+    """None if the model is too small for a stamp to be found."""
+    reach = sqrt(sum(_intended(tensor.size) ** 2 for tensor in layout.main_carriers))
+    return layout.main_carriers if reach > THRESHOLD else ()
+
+
 def stamped(layout: Layout, weights: Weights) -> Weights:
-    """The carriers, moved along the pattern until their correlation with it is just as intended."""
+    """The stamp's carriers, moved along the pattern until their correlation with it is just as intended."""
     result = {}
-    for tensor in layout.carriers:
+    for tensor in stamp_carriers(layout):
         result[tensor.name] = weights[tensor.name].copy()
         values = result[tensor.name].reshape(-1)[:LONGEST]
         change = (_intended(values.size) - _score(values)) * rms(values) / sqrt(values.size)
-        values += np.float32(round(change / tensor.step) * tensor.step) * _pattern(values.size)
+        values += np.float32(round(change / tensor.step) * tensor.step) * stamp_pattern(values.size)
     return result
 
 
@@ -86,9 +92,9 @@ def _intended(size: int) -> float:
 
 def _score(values: Floats) -> float:
     length = float(np.linalg.norm(values.astype(np.float64)))
-    return float(values.astype(np.float64) @ _pattern(values.size)) / length if length else 0.0
+    return float(values.astype(np.float64) @ stamp_pattern(values.size)) / length if length else 0.0
 
 
-def _pattern(size: int) -> Floats:
+def stamp_pattern(size: int) -> Floats:
     signs = keys.stream(keys.derive(bytes(keys.KEY_BYTES), "stamp", size), size) & 1
     return signs.astype(np.float32) * 2 - 1

@@ -1,11 +1,12 @@
 """What is known of each tensor in a forward pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fedcip.provisioning.symmetries.wiring import Junction, Runs, Wiring, pin
+from fedcip_client.data.batches import tensors_in
 from fedcip_common.model.symmetry import Effect, Symmetries
 
 
@@ -18,14 +19,6 @@ class Flow(NamedTuple):
 
     axis: int
     runs: Runs
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
 
 
 class Trace:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fedcip.provisioning.symmetries import layers, operations
-from fedcip.provisioning.symmetries.graph import Flow, NoRuleError, Trace, tensors_in
+from fedcip.provisioning.symmetries.graph import Flow, NoRuleError, Trace
+from fedcip_client.data.batches import tensors_in
 
 RULES: dict[str, Callable[..., Flow]] = {
     name: rule for names, rule in (layers.RULES | operations.RULES).items() for name in names.split()

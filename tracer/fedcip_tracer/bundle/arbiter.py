@@ -23,8 +23,9 @@ from fedcip_tracer.suspect.loading import Suspect, load_suspect
 
 TOLERANCE = 0.02
 """Of a score, as a share and absolutely. Another processor rounds differently."""
-FIRST_VERSION = {"verdict", "accused", "candidates", "bound", "sha256", "cycle", "marks", "final_scores"}
-"""What is compared of a bundle of that version: its findings, and not its words or its training scores."""
+FIRST_VERSION = {"verdict", "accused", "candidates", "bound", "sha256", "cycle", "marks"}
+"""What is compared of a bundle of that version: its findings, and not its words or its scores, which
+were weighted otherwise."""
 
 
 class Ruling(Schema):

@@ -25,7 +25,7 @@ from fedcip_common.kit.relatives import Missing
 from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE, Ledger, read_ledger
 from fedcip_common.ledger.records import Enrolled
-from fedcip_common.model.layout import Layout, Weights
+from fedcip_common.model.layout import Tensor, Weights
 from fedcip_common.schema import Schema
 from fedcip_tracer.case import JudgedCase
 from fedcip_tracer.evidence import Scope
@@ -47,6 +47,8 @@ class Cited(Schema):
     """The digest of the owner's copy, if the scores were measured with one."""
     copy_is_current: bool = True
     enrolled: tuple[Enrolled, ...] = ()
+    earlier: dict[int, bytes] = Field(default_factory=dict)
+    """The digests of the earlier checkpoints' carriers."""
 
 
 class Statement(Schema):
@@ -75,9 +77,9 @@ def prefix(index: int) -> str:
     return f"{index + 1}/" if index else ""
 
 
-def weights_digest(layout: Layout, weights: Weights) -> bytes:
+def weights_digest(tensors: Sequence[Tensor], weights: Weights) -> bytes:
     return keys.digest(
-        b"".join(keys.digest(weights[tensor.name].astype("<f4").tobytes()) for tensor in layout.packed)
+        b"".join(keys.digest(weights[tensor.name].astype("<f4").tobytes()) for tensor in tensors)
     )
 
 
@@ -95,9 +97,15 @@ def make_bundle(sources: Sequence[tuple[OwnerKit, Path]], scope: Scope, case: Ju
         federations=tuple(
             Cited(
                 name=each.name,
-                owners_copy=weights_digest(each.terms.layout, each.owners_copy) if each.owners_copy else None,
+                owners_copy=weights_digest(each.terms.layout.packed, each.owners_copy)
+                if each.owners_copy
+                else None,
                 copy_is_current=each.copy_is_current,
                 enrolled=each.enrolled,
+                earlier={
+                    number: weights_digest(each.terms.layout.carriers, model)
+                    for number, model in each.earlier().items()
+                },
             )
             for each in scope.federations
         ),

@@ -1,6 +1,7 @@
 """What the owner gives an arbiter in confidence, so that the arbiter can repeat an audit.
 
-It is a safetensors file with each federation's audit secret, file of initial weights and owner's copy.
+It is a safetensors file with each federation's audit secret, file of initial weights, owner's copy
+and earlier checkpoints.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from fedcip_common.kit.kits import INITIAL_FILE
 from fedcip_common.kit.relatives import find_family
 from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import Ledger
-from fedcip_common.model.layout import Weights
+from fedcip_common.model.layout import Tensor, Weights
 from fedcip_tracer.bundle.archive import Bundle, Cited, prefix, weights_digest
 from fedcip_tracer.evidence import Evidence, Scope, open_scope
 
@@ -41,15 +42,15 @@ def write_disclosure(
         initial = kits[ledger.opening.commitment].folder / INITIAL_FILE
         tensors[f"{prefix(index)}secret"] = np.frombuffer(evidence.secret.key, np.uint8)
         tensors[f"{prefix(index)}initial"] = np.frombuffer(initial.read_bytes(), np.uint8)
-        if cited.owners_copy:
-            copy = evidence.owners_copy
-            if copy is None or weights_digest(terms.layout, copy) != cited.owners_copy:
+        held = {COPY: evidence.owners_copy} | {_earlier(n): each for n, each in evidence.earlier().items()}
+        for start, (parts, digest) in _models(cited, terms).items():
+            if not (model := held.get(start)) or weights_digest(parts, model) != digest:
                 raise InputError(
                     "The bundle was made with another checkpoint than this hand-over's. Give --handover "
                     f"the folder handovers*/{ledger.head.entries:07}-* in the tracer's store."
                 )
             tensors |= {
-                prefix(index) + COPY + name: np.ascontiguousarray(each) for name, each in copy.items()
+                prefix(index) + start + name: np.ascontiguousarray(each) for name, each in model.items()
             }
     write_durably(path, safetensors.numpy.save(tensors, {"format": FORMAT}))
 
@@ -70,6 +71,16 @@ def read_disclosure(path: Path, bundle: Bundle) -> Scope:
     return Scope(tuple(federations), bundle.statement.missing)
 
 
+def _earlier(number: int) -> str:
+    return f"checkpoint-{number}/"
+
+
+def _models(cited: Cited, terms: Terms) -> dict[str, tuple[Sequence[Tensor], bytes]]:
+    """The tensors and the digest of each model that the bundle cites, by the start of its names."""
+    copy = {COPY: (terms.layout.packed, cited.owners_copy)} if cited.owners_copy else {}
+    return {**copy, **{_earlier(n): (terms.layout.carriers, digest) for n, digest in cited.earlier.items()}}
+
+
 def _under(start: str, tensors: Weights) -> Weights:
     return {name.removeprefix(start): values for name, values in tensors.items() if name.startswith(start)}
 
@@ -79,20 +90,19 @@ def _evidence(path: Path, tensors: Weights, cited: Cited, terms: Terms, ledger: 
     # The commitment is over the secret and the terms' digest end to end, so the length is part of the check.
     if len(secret) != keys.KEY_BYTES or keys.digest(initial) != terms.initial_digest:
         raise InputError(f"{path} does not hold this federation's secret and initial weights.")
-    copy = _under(COPY, tensors) if cited.owners_copy else None
-    if copy is not None and (
-        {name: values.shape for name, values in copy.items()}
-        != {each.name: each.shape for each in terms.layout.packed}
-        or weights_digest(terms.layout, copy) != cited.owners_copy
-    ):
-        raise InputError(f"{path} does not hold the owner's copy with which the bundle was made.")
+    for start, (parts, digest) in _models(cited, terms).items():
+        model = _under(start, tensors)
+        shapes = {name: values.shape for name, values in model.items()}
+        if shapes != {each.name: each.shape for each in parts} or weights_digest(parts, model) != digest:
+            raise InputError(f"{path} does not hold the owner's copy with which the bundle was made.")
     return Evidence(
         terms,
         ledger,
         keys.AuditSecret(secret),
         safetensors.numpy.load(initial),
-        copy,
+        _under(COPY, tensors) if cited.owners_copy else None,
         cited.copy_is_current,
         cited.enrolled,
         cited.name,
+        lambda: {number: _under(_earlier(number), tensors) for number in cited.earlier},
     )

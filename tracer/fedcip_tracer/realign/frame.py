@@ -15,6 +15,8 @@ from fedcip_common.model.layout import Layout, Tensor
 from fedcip_common.model.symmetry import Axis, Symmetries
 from fedcip_tracer.suspect import limits
 
+THIN = 32
+
 
 class Link(NamedTuple):
     """A stretch of a side that follows one of the model's permutations."""
@@ -42,6 +44,18 @@ class Frame:
     sides: tuple[Side, Side]
     mixable: bool
     """Whether a matrix may have mixed the columns, with rows enough in place to tell which: an embedding."""
+    is_unknown: bool
+    """Whether it may have symmetries that the model's graph did not show."""
+
+    @property
+    def is_thin(self) -> bool:
+        """As an adapter's matrices are."""
+        return self.is_unknown and len(self.shape) == 2 and min(self.shape) <= THIN
+
+    @property
+    def may_be_attention(self) -> bool:
+        """Square, or three square ones fused."""
+        return self.is_unknown and len(self.shape) == 2 and max(self.shape) / min(self.shape) in (1, 3)
 
     @property
     def moving(self) -> list[int]:
@@ -107,6 +121,8 @@ def frames(layout: Layout, symmetries: Symmetries) -> dict[str, Frame]:
             first, second = sorted(sorted(range(len(tensor.shape)), key=lambda axis: axis not in moving)[:2])
             rows, columns = side(tensor, first), side(tensor, second)
             is_tall = len(tensor.shape) == 2 and not rows.movable and rows.size >= 16 * columns.size
-            mixable = is_tall and tensor.name in symmetries.unknown
-            result[tensor.name] = Frame(tensor.name, tensor.shape, (rows, columns), mixable)
+            is_unknown = tensor.name in symmetries.unknown
+            result[tensor.name] = Frame(
+                tensor.name, tensor.shape, (rows, columns), is_tall and is_unknown, is_unknown
+            )
     return result

@@ -89,8 +89,8 @@ class Pairing:
         """How much of the way from chance to a perfect correlation the best orders have come."""
         return (self.correlation - self.chance) / max(1 - self.chance, 0.05)
 
-    def restored(self, orders: Orders) -> Floats:
-        return self.target.rescaled(self._arranged(orders))
+    def restored(self) -> Floats:
+        return self.target.plainly_rescaled(self._arranged(self.orders))
 
     def _arranged(self, orders: Orders) -> Floats:
         return self.block.take(orders[0], 0).take(orders[1], 1)
@@ -135,7 +135,9 @@ class Pairing:
             orders[turn] = assign(self.first_evidence(turn, orders[1 - turn]))
         best = 0.0
         for _ in range(MOST_ROUNDS):
-            correlation = self.target.correlation(self.restored((orders[0], orders[1])))
+            correlation = self.target.correlation(
+                self.target.rescaled(self._arranged((orders[0], orders[1])))
+            )
             if correlation > self.correlation:
                 self.orders, self.correlation = (orders[0], orders[1]), correlation
             if correlation < 1.02 * best or len(self.moving) < 2:

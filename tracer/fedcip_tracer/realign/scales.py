@@ -17,6 +17,7 @@ LARGEST_NOISE = 0.25
 """The most noise that a fit assumes, as a share of the mean square of the owner's weights."""
 WORTHWHILE = 0.9
 """A change to a suspect must leave less than this share of its difference from the owner's copy."""
+CLOSE = 1.5
 SIDES = (Axis(tensor="", axis=0), Axis(tensor="", axis=1))
 
 
@@ -55,6 +56,8 @@ class Target:
     values: Floats
     visible: NDArray[np.bool_]
     scalable: tuple[bool, bool]
+    noise: float = 0.0
+    """The RMS by which an untouched copy differs from it."""
 
     @cached_property
     def energy(self) -> Table:
@@ -86,6 +89,12 @@ class Target:
     def rescaled(self, block: Floats) -> Floats:
         return scaled(block, self.fit(block))
 
+    def plainly_rescaled(self, block: Floats) -> Floats:
+        """By one factor, if that will do. A factor for each channel also fits what training changed there."""
+        seen, fitted = block * self.visible, self.rescaled(block)
+        plain = block * np.float32(np.vdot(seen, self.values) / max(np.vdot(seen, seen), np.float32(1e-30)))
+        return fitted if self.prefers(fitted, plain) else plain
+
     def unmixed(self, block: Floats) -> Floats:
         """Undoes any invertible matrix on the columns. The noise is the suspect's, so it is regressed."""
         whole = self.visible.all((1, 2))
@@ -111,6 +120,11 @@ class Target:
         """The squared difference from the owner's copy, over the visible weights that were not pruned."""
         difference = (block - self.values) * (self.visible & (block != 0))
         return float(products(difference, difference).sum())
+
+    def is_close(self, block: Floats) -> bool:
+        """Whether there is nothing to undo."""
+        difference = ((block - self.values) * self.visible).reshape(-1)
+        return bool(difference @ difference <= (CLOSE * self.noise) ** 2 * difference.size)
 
     def correlation(self, block: Floats) -> float:
         block = block * self.visible

@@ -1,6 +1,6 @@
 """Realigns a whole model: finds each layer in the suspect, and passes its orders on to its neighbours."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from heapq import nlargest
 from math import log, prod
@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedcip_common.model.layout import Integers, Weights
+from fedcip_common.model.layout import Floats, Integers, Weights
 from fedcip_tracer.realign.frame import Frame
 from fedcip_tracer.realign.matching import Source, sources
+from fedcip_tracer.realign.mixing import unmixed
 from fedcip_tracer.realign.pairing import Pairing, assign
 from fedcip_tracer.realign.scales import Table, Target
 from fedcip_tracer.suspect import limits
@@ -22,6 +23,8 @@ PROMISING = 0.6
 """A start that is worth following at once. Between unrelated layers, the promise is about 0.3."""
 LONG_SHOTS = 2
 """How many of the other starts are followed. This bounds the time spent on an unrelated model."""
+UNMIXED_CANDIDATES = 4
+"""As many as one attention layer has matrices."""
 
 
 class _Start(NamedTuple):
@@ -43,25 +46,29 @@ def realign(
 ) -> tuple[Weights, set[str], dict[str, str]]:
     """The restored blocks of the `wanted` tensors that beat chance, the doubtful ones, and their keys."""
     search = _Search(list(sources(suspect)), guesses)
+    # Where attention is rotated, only the layers around it show the order of the residual stream.
+    names = sorted(targets, key=lambda name: frames[name].may_be_attention or frames[name].is_thin)
     # The way back serves the layers that had no settled neighbour on the way out.
-    for name in [*targets, *reversed(list(targets))]:
+    for name in [*names, *reversed(names)]:
         if name not in search.settled:
             search.place(frames[name], targets[name])
 
-    restored = {}
+    restored = {name: block for name, (_, block) in search.unmixed.items() if name in wanted}
     for name, (source, pairing) in search.best.items():
-        if name in wanted and (
+        if name in wanted - restored.keys() and (
             name in search.settled or (pairing.lead > 0 and source.key not in search.taken)
         ):
             pairing.polish([search.prior(pairing, side) for side in (0, 1)])
-            restored[name] = pairing.restored(pairing.orders)
-    return restored, restored.keys() - search.settled, {name: search.best[name][0].key for name in restored}
+            restored[name] = pairing.restored()
+    found = search.best | search.unmixed
+    return restored, restored.keys() - search.settled, {name: found[name][0].key for name in restored}
 
 
 class _Search:
     def __init__(self, available: list[Source], guesses: Mapping[str, Source]) -> None:
         self.available, self.guesses = available, guesses
         self.best: dict[str, tuple[Source, Pairing]] = {}
+        self.unmixed: dict[str, tuple[Source, Floats]] = {}
         self.settled: set[str] = set()
         self.taken: set[str] = set()
         """The suspect's keys for the settled layers."""
@@ -69,10 +76,14 @@ class _Search:
         """What each layer says of each of the model's permutations."""
         self.latest: dict[int, Integers] = {}
         """The order that was last settled for each number of channels."""
+        self.usual: dict[int, Counter[bytes]] = defaultdict(Counter)
+        """How often each order was settled, likewise."""
         self.tried: set[tuple[str, Source, int, bytes]] = set()
 
     def place(self, frame: Frame, target: Target) -> None:
         name = frame.name
+        if self._unmix(frame, target):
+            return
         for _, source, pairing, side, order in self._chosen_starts(frame, target):
             pairing.search(side, order)
             if name not in self.best or pairing.lead > self.best[name][1].lead:
@@ -81,9 +92,33 @@ class _Search:
                 self.settled.add(name)
                 self.taken.add(source.key)
                 self.latest |= {frame.sides[side].size: pairing.orders[side] for side in pairing.moving[::-1]}
+                for side in pairing.moving:
+                    self.usual[frame.sides[side].size][pairing.orders[side].tobytes()] += 1
                 break
         if name in self.best:
             self._share(self.best[name][1])
+
+    def _unmix(self, frame: Frame, target: Target) -> bool:
+        """With one side in an order that other layers have."""
+        if not frame.is_unknown or target.values.shape[2] > 1:
+            return False
+        for source in self._candidates(frame)[:UNMIXED_CANDIDATES]:
+            if source.shape != frame.shape:
+                continue
+            block = frame.fold(source.read())
+            for side, size in enumerate(block.shape[:2]):
+                usual = [np.frombuffer(each, np.int64) for each, _ in self.usual[size].most_common(2)]
+                for order in (*usual, np.arange(size)):
+                    attempt = (frame.name, source, -1 - side, order.tobytes())
+                    if attempt in self.tried or order.max() >= size:
+                        continue
+                    self.tried.add(attempt)
+                    if (restored := unmixed(target, block.take(order, side), 1 - side)) is not None:
+                        self.unmixed[frame.name] = source, restored
+                        self.settled.add(frame.name)
+                        self.taken.add(source.key)
+                        return True
+        return False
 
     def _chosen_starts(self, frame: Frame, target: Target) -> Iterator[_Start]:
         long_shots: list[_Start] = []

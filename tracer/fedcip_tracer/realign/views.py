@@ -6,6 +6,7 @@ suspect is masked likewise once its channels have a place. Until then nobody can
 the hidden ones, but there is nothing for them to be matched against.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,19 +40,27 @@ class Views:
 
 
 def views(
-    suspect: Suspect, layout: Layout, symmetries: Symmetries, reference: Weights | None, hidden: Integers
+    suspect: Suspect,
+    layout: Layout,
+    symmetries: Symmetries,
+    reference: Weights | None,
+    hidden: Integers,
+    noise: Mapping[str, float],
 ) -> Views:
-    """Of every copy in the file. `reference` is the owner's copy, and `hidden` all marks' positions."""
+    """Of every copy in the file. `reference` is the owner's copy, `hidden` all marks' positions, and `noise`
+    the strength of each carrier's fingerprint."""
     places = frames(layout, symmetries)
     carriers = [tensor.name for tensor in layout.carriers]
-    targets = _blanked(reference, layout, places, hidden) if reference else None
+    blanks = {tensor.name: indices for tensor, _, indices in layout.locate(hidden)}
+    targets = targets_of(reference, blanks, places, noise) if reference else None
     result, used = _views_of_one(suspect, places, targets, carriers)
     if unknown := [name for name in carriers if name in symmetries.unknown and result.views]:
         result.notes.append(
             f"The symmetries of {listed(unknown)} are unknown, so a disguise there may not have been undone."
         )
     name, copies = suspect.name, 1
-    while used and match_blind(suspect := without(suspect, used), places).keys() >= set(carriers):
+    main = {tensor.name for tensor in layout.main_carriers or layout.carriers}
+    while used and match_blind(suspect := without(suspect, used), places).keys() >= main:
         more, used = _views_of_one(suspect, places, targets, carriers)
         if used:
             result.views.extend(more.views)
@@ -74,16 +83,16 @@ def _views_of_one(
     keys, notes = {name: source.key for name, source in guesses.items()}, []
 
     if targets is None:
-        matched = sure = found
+        placed = sure = found
         notes.append(
             "There is no owner's copy, so shuffled, flipped or rescaled channels were not realigned."
         )
     else:
-        matched, doubtful, realigned = _matched(suspect, places, targets, guesses, found, carriers)
+        placed, doubtful, realigned = matched(suspect, places, targets, guesses, found, carriers)
         keys |= realigned
         # A doubtful layer may hold the last trace of a fingerprint, or be a stranger that drowns the rest.
-        sure = {name: values for name, values in matched.items() if name not in doubtful}
-        for label, weights in (("realigned", sure), ("realigned, with doubtful layers", matched)):
+        sure = {name: values for name, values in placed.items() if name not in doubtful}
+        for label, weights in (("realigned", sure), ("realigned, with doubtful layers", placed)):
             if weights and not any(_is_same(weights, view.weights) for view in result):
                 result.append(View(label, weights))
         if moved := [name for name in sure if _was_moved(sure[name], found.get(name))]:
@@ -93,10 +102,12 @@ def _views_of_one(
 
     if not result:
         return Views(
-            [], ["No layer of the file matches one that carries marks: it is another architecture."]
+            [], ["No layer of the file matches one that carries a watermark: it is another architecture."]
         ), set()
-    if missing := [name for name in carriers if name not in matched]:
-        notes.append(f"Of the layers that carry marks, nothing in the file resembles {listed(missing)}.")
+    if missing := [name for name in carriers if name not in placed]:
+        notes.append(
+            f"Of the layers that carry a watermark, nothing in the file resembles {listed(missing)}."
+        )
     return Views(result, notes), {
         key for name, key in keys.items() if sure and (name in sure or name not in carriers)
     }
@@ -109,7 +120,7 @@ def _was_moved(restored: Floats, found: Floats | None) -> bool:
     return bool(np.vdot(restored, found) < UNMOVED * restored.size * rms(restored) * rms(found))
 
 
-def _matched(
+def matched(
     suspect: Suspect,
     places: dict[str, Frame],
     targets: dict[str, Target],
@@ -123,18 +134,34 @@ def _matched(
     restored = {}
     for name, block in blocks.items():
         frame, target = places[name], targets[name]
+        if target.is_close(block):
+            restored[name] = block
+            continue
         fitted = target.unmixed(block) if frame.mixable else target.rescaled(block)
-        if target.is_in_order(fitted, frame.moving):
+        is_in_order = target.is_in_order(fitted, frame.moving)
+        is_done = frame.mixable or (is_in_order and target.is_close(fitted))
+        if not is_done and frame.is_unknown and (regrouped := _unmixed(target, block)) is not None:
+            restored[name] = regrouped
+        elif is_in_order:
             restored[name] = fitted
     doubtful, keys = set[str](), dict[str, str]()
     if wanted := set(carriers) - restored.keys():
         from fedcip_tracer.realign.search import realign  # SciPy takes a while to load.
 
-        reordered, doubtful, keys = realign(suspect, places, targets, guesses, wanted)
+        # A layer that is in order is searched only for what it can tell its neighbours.
+        searched = {
+            name: target
+            for name, target in targets.items()
+            if name not in restored or any(side.links for side in places[name].sides)
+        }
+        rest = without(suspect, {guesses[name].key for name in restored if name not in searched})
+        reordered, doubtful, keys = realign(rest, places, searched, guesses, wanted)
         restored |= reordered
 
     def better(name: str) -> Floats:
-        if name in found and not targets[name].prefers(restored[name], blocks[name]):
+        if name in found and (
+            restored[name] is blocks[name] or not targets[name].prefers(restored[name], blocks[name])
+        ):
             keys.pop(name, None)
             return found[name]
         return places[name].unfold(restored[name])
@@ -142,20 +169,29 @@ def _matched(
     return {name: better(name) for name in carriers if name in restored}, doubtful, keys
 
 
+def _unmixed(target: Target, block: Floats) -> Floats | None:
+    if block.shape[2] > 1:
+        return None
+    from fedcip_tracer.realign.mixing import unmixed  # SciPy takes a while to load.
+
+    return next((each for side in (0, 1) if (each := unmixed(target, block, side)) is not None), None)
+
+
 def _is_same(first: Weights, second: Weights) -> bool:
     return first.keys() == second.keys() and all(first[name] is second[name] for name in first)
 
 
-def _blanked(
-    reference: Weights, layout: Layout, places: dict[str, Frame], hidden: Integers
+def targets_of(
+    reference: Weights, blanks: Mapping[str, Integers], places: dict[str, Frame], noise: Mapping[str, float]
 ) -> dict[str, Target]:
-    """The only function that reads the owner's copy."""
-    blanks = {tensor.name: indices for tensor, _, indices in layout.locate(hidden)}
+    """The only function that reads the owner's copy. `blanks` are the flat indices that it hides."""
     targets = {}
     for name, frame in places.items():
         if name in reference:
             visible = np.ones(frame.shape, bool)
             visible.flat[blanks.get(name, [])] = False
-            values = np.where(visible, reference[name], np.float32(0))
-            targets[name] = Target(frame.fold(values), frame.fold(visible), frame.scalable)
+            values = np.where(visible, reference[name], np.float32(0)) if name in blanks else reference[name]
+            targets[name] = Target(
+                frame.fold(values), frame.fold(visible), frame.scalable, noise.get(name, 0)
+            )
     return targets

@@ -127,16 +127,20 @@ class Handovers:
         ledger = self.kit.read_ledger(staging)
         self._require_newer(ledger)
         last, taken = (ledger.history.final or ledger.history.head).number, list[int]()
+        retained = self.kit.terms.retained
         for checkpoint in ledger.history.checkpoints[last::-1]:
             target = checkpoint_path(staging, checkpoint.number)
             if held := self._held_file(checkpoint):
                 copyfile(held, target)
-            elif checkpoint.number > last - KEPT:
+            elif checkpoint.number > last - retained:
                 take(target, MIB + MAX_CHECKPOINT_BYTES_PER_BLOCK * self.kit.terms.layout.blocks)
             taken += [checkpoint.number] * target.exists()
-            if len(taken) == KEPT:
+            if len(taken) == retained:
                 break
-        return "-".join([f"{ledger.head.entries:07}", ledger.head.digest.hex()[:8], *map(str, taken)])
+        more = [f"and-{len(taken) - KEPT}"] if len(taken) > KEPT else []
+        return "-".join(
+            [f"{ledger.head.entries:07}", ledger.head.digest.hex()[:8], *map(str, taken[:KEPT]), *more]
+        )
 
     def _held_file(self, checkpoint: Checkpoint) -> Path | None:
         if self._held is None or not (path := checkpoint_path(self._held.folder, checkpoint.number)).exists():

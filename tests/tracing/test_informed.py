@@ -1,0 +1,72 @@
+"""A leaker who knows the public model that training started from, and how fingerprints are made."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from fedcip.attacks import edits, informed
+from fedcip.attacks.run import stage_attacks
+from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.examiner import Examiner
+from harness.federations import final_copy, trained
+from harness.leaks import in_memory
+
+EVERYONE = {"clients": 4, "fraction": 1, "rounds": 4}
+LEAKER = "client-02"
+
+
+@pytest.fixture(scope="module")
+def fine_tuned(tmp_path_factory):
+    return trained(
+        tmp_path_factory.mktemp("fine-tuned"),
+        task={"model": "tests.support.models:pretrained"},
+        federation=EVERYONE,
+        training={"learning-rate": 0.02},
+    )
+
+
+def attacked(folder, *only, **options):
+    return {
+        each.attack: each for each in stage_attacks(folder, leaker=LEAKER, only=only, epochs=1, **options)
+    }
+
+
+def test_no_edit_of_the_change_from_a_public_model_removes_the_fingerprint(fine_tuned):
+    outcomes = attacked(fine_tuned, "restore-noisy", "zero", "change", "interpolate", "informed", "trained")
+    assert outcomes.pop("trained-alone").verdict == "no-evidence"
+    assert {name: each.accused for name, each in outcomes.items()} == dict.fromkeys(outcomes, (LEAKER,))
+    assert len(outcomes) == 14
+
+
+@pytest.mark.parametrize("source", ["delivery", "average"])
+def test_a_leaker_who_uses_only_training_deliveries_is_the_sole_suspect(fine_tuned, source):
+    outcomes = attacked(
+        fine_tuned, "none", "change-rank", "change-denoise", "restore-largest-50", source=source
+    )
+    found = {name: (each.verdict, each.candidates) for name, each in outcomes.items()}
+    assert found == dict.fromkeys(outcomes, ("sole-suspect", (LEAKER,)))
+
+
+@pytest.mark.parametrize("noise", [0, 0.001, 1])
+def test_layers_that_are_put_back_or_trained_anew_do_not_dilute_the_rest(fine_tuned, noise):
+    evidence, rng = open_evidence(fine_tuned), np.random.default_rng(0)
+    copy, examiner = safetensors.numpy.load_file(final_copy(fine_tuned, LEAKER)), Examiner(evidence)
+    others = edits.add_noise({name: evidence.initial[name] for name in ("1.weight", "3.weight")}, noise, rng)
+    score = examiner.examine(in_memory(informed.replace_largest(copy, others, 1))).final.z[LEAKER]
+    assert score > 0.85 * np.sqrt(copy["5.weight"].size)
+
+
+@pytest.mark.parametrize(("model", "rate"), [("bert", 0.0005), ("with_lora", 0.01)])
+def test_a_transformer_is_named_whatever_is_rotated_shuffled_or_merged(tmp_path, model, rate):
+    folder = trained(
+        tmp_path,
+        task={"model": f"tests.support.berts:{model}", "loaders": "tests.support.berts:loaders"},
+        federation=EVERYONE | {"clients": 3},
+        training={"optimizer": "adam", "learning-rate": rate},
+    )
+    outcomes = attacked(folder, "none", "rotate", "shuffle", "drop-heads", *["merge"] * (model != "bert"))
+    assert {name: each.accused for name, each in outcomes.items()} == dict.fromkeys(outcomes, (LEAKER,))
+    plain = outcomes["none"]
+    for name in outcomes.keys() - {"drop-heads", "rotate-shuffle-tuned", "merge-quantise-8"}:
+        assert outcomes[name].accuracy == pytest.approx(plain.accuracy, abs=0.004), name
+        assert outcomes[name].leaker_score > (0.85 if model == "bert" else 0.5) * plain.leaker_score, name

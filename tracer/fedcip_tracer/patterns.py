@@ -1,0 +1,131 @@
+"""Scores the views of a suspect against every fingerprint of a federation."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from math import sqrt
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcip_common.model.layout import Floats, Weights
+from fedcip_common.watermark.fingerprints import Pattern, strength_of
+from fedcip_common.watermark.stamp import stamp_carriers
+from fedcip_tracer.candidates import possible_training_deliveries
+from fedcip_tracer.evidence import Evidence
+from fedcip_tracer.measurement import Scores
+from fedcip_tracer.residuals import Carrier, Residuals
+from fedcip_tracer.scoring import Scorer, distinct, scores
+
+CLEAR = 10
+"""With no score this high, a suspect is also held against the earlier checkpoints."""
+
+Table = NDArray[np.float64]
+Group = tuple[list[Weights], Callable[[Weights], Weights]]
+"""Views of a suspect, and what a checkpoint would look like if it were seen in the same way."""
+
+
+class PatternSearch:
+    """Safe to share between threads."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        terms, history, key = evidence.terms, evidence.ledger.history, evidence.secret.fingerprint_key
+        self._evidence, self._clients, self.carriers = evidence, list(history.members), _carriers(evidence)
+        # Every member is tested, whatever the ledger says: it may have been handed over before the end.
+        finals = [
+            Pattern(name, None, branch) for name in self._clients for branch in range(history.next_branch)
+        ]
+        self._pools = possible_training_deliveries(history, terms.federation.schedule)
+        self._deliveries = [pattern for pool in self._pools for pattern in pool]
+        self._final, self._training = (Scorer(key, terms.layout, each) for each in (finals, self._deliveries))
+
+    def search(self, groups: list[Group]) -> tuple[Scores, Scores]:
+        """Of final copies, and of training deliveries."""
+        views, finals, deliveries = [view for some, _ in groups for view in some], [], []
+        for name, rows in self._rows(views, lambda _, each: each.for_final_copies + each.for_training):
+            finals.append(self._final.sums(name, [row for each in rows for row in each]))
+            deliveries.append(self._training.sums(name, [row for each in rows for row in each[2:]]))
+        final = self._score_final(scores(distinct(np.sum(finals, 0))))
+        training = self._score_training(scores(distinct(np.sum(deliveries, 0))))
+        if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
+            for group in (each for each in groups if each[0]):
+                training = self._with_checkpoints(training, group, self._evidence.owners_copy)
+        return final, training
+
+    def _rows(
+        self, views: list[Weights], choose: Callable[[str, Residuals], list[Floats]]
+    ) -> Iterator[tuple[str, list[list[Floats]]]]:
+        """For each carrier that any view has, some residuals of each view's. Views often share a layer."""
+        for name, carrier in self.carriers.items():
+            layers = {id(view[name]): view[name] for view in views if name in view}
+            if made := {key: choose(name, Residuals(carrier, values)) for key, values in layers.items()}:
+                some = next(iter(made.values()))
+                nothing = [np.zeros_like(some[0])] * len(some)
+                yield name, [made.get(id(view.get(name)), nothing) for view in views]
+
+    def _score_final(self, z: Table) -> Scores:
+        highest = np.abs(z).reshape(len(self._clients), -1).max(1)
+        return Scores(dict(zip(self._clients, highest.tolist(), strict=True)), z.size)
+
+    def _score_training(self, z: Table) -> Scores:
+        """Each delivery singly, and each client's pooled.
+
+        Training pulls against the noise that it was sent, so what it feeds back into everyone's model scores
+        below zero, and a delivery itself above. What the owner's copy scores either way is taken off.
+        """
+        both, residuals = np.hstack([z, self._owners_z]), z.shape[1]
+        best: tuple[dict[str, float], ...] = ({}, {})
+        tests = done = 0
+        for pool in self._pools:
+            singly, name = both[done : (done := done + len(pool))], pool[0].client
+            z = np.vstack([singly, singly.sum(0) / sqrt(len(pool))])
+            tests += len(z) * residuals
+            own, fed_back = z[:, :residuals], np.abs(z[:, residuals:]).max(1, initial=0)
+            for highest, signed in zip(best, (own, -own), strict=True):
+                highest[name] = max(highest.get(name, 0.0), float((signed.max(1) - fed_back).max()))
+        return Scores(best[0], tests, best[1])
+
+    @cached_property
+    def _owners_z(self) -> Table:
+        if not (copy := self._evidence.owners_copy):
+            return np.empty((len(self._deliveries), 0))
+        rows = self._rows([copy], lambda _, each: each.for_training[:1])
+        return scores(np.sum([self._training.sums(name, each) for name, (each,) in rows], 0))
+
+    def _with_checkpoints(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
+        """Without the model under it, a faint pattern is plain. Each delivery gets the lower of two scores.
+
+        One takes away the checkpoints up to the delivery's own, which owe nothing to its pattern. It still
+        holds what later models in the suspect have learnt from that pattern. The other takes away all the
+        checkpoints, and with them that feedback, but may plant some if the suspect was edited.
+        """
+        (views, seen_alike), earlier = group, self._evidence.earlier()
+        numbers = sorted(earlier)
+        models = [*map(seen_alike, (self._evidence.initial, *map(earlier.__getitem__, numbers), owners_copy))]
+        rows = self._rows(views, lambda name, each: each.after_each([model[name] for model in models]))
+        sums = np.sum(
+            [self._training.sums(name, [row for one in each for row in one]) for name, each in rows], 0
+        )
+        z, best = scores(sums).reshape(len(self._deliveries), len(views), len(models)), dict(found.z)
+        for pattern, each in zip(self._deliveries, z, strict=True):
+            own = np.searchsorted(numbers, pattern.checkpoint or 0, side="right")
+            best[pattern.client] = max(
+                best[pattern.client], float(np.minimum(each[:, own], each[:, -1]).max())
+            )
+        return Scores(best, found.tests + len(self._deliveries) * len(views), found.negative)
+
+
+def _carriers(evidence: Evidence) -> dict[str, Carrier]:
+    layout, history, copy = evidence.terms.layout, evidence.ledger.history, evidence.owners_copy
+    marked = {tensor.name: indices for tensor, _, indices in layout.locate(evidence.marked_positions.ravel())}
+    stamped = stamp_carriers(layout)
+    return {
+        tensor.name: Carrier(
+            evidence.initial[tensor.name],
+            copy[tensor.name] if copy else None,
+            marked.get(tensor.name, np.empty(0, np.int64)),
+            strength_of(level),
+            tensor.step,
+            tensor in stamped,
+        )
+        for tensor, level in zip(layout.carriers, (history.final or history.head).levels, strict=True)
+    }

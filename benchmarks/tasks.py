@@ -122,10 +122,10 @@ _TABLE = {"loaders": rows, "train": train_one_logit, "evaluate": auc, "clients":
 _TABLE |= {"rounds": 15, "epochs": 1, "optimizer": "adam", "learning_rate": 0.003}
 TASKS = {
     "cnn": {"model": "cnn-bn", "dataset": "fashion-mnist", "rounds": 15, "epochs": 1},
-    "resnet": _FINE_TUNING | {"model": resnet, "rounds": 9, "learning_rate": 2e-3},
+    "resnet": _FINE_TUNING | {"model": resnet, "rounds": 6, "learning_rate": 2e-3},
     "transformer": _FINE_TUNING
     | {"model": transformer, "loaders": reviews, "rounds": 6, "learning_rate": 2e-4},
-    "lora": _FINE_TUNING | {"model": lora, "loaders": reviews, "rounds": 9, "learning_rate": 3e-3},
+    "lora": _FINE_TUNING | {"model": lora, "loaders": reviews, "rounds": 7, "learning_rate": 3e-3},
     "table-1k": _TABLE | {"model": table_1k},
     "table-3k": _TABLE | {"model": table_3k},
     "table-10k": _TABLE | {"model": table_10k},

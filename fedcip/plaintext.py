@@ -1,7 +1,6 @@
 """A federation's model and data with no encryption, mark or fingerprint, to measure protection against."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 
 import numpy as np
 import safetensors.numpy
@@ -31,10 +30,12 @@ class Plaintext:
         self._device, self.hooks = choose_device(device), Hooks.of(founder_settings(config, 0))
         self.fixed = safetensors.torch.load_file(kit.folder / FIXED_FILE)
         self._model = self.new_model()
-        self.data: Callable[..., tuple[Data, Data]] = cache(self._data)
 
-    def _data(self, member: str, whole: bool = False) -> tuple[Data, Data]:
-        """For training and for testing. `whole` asks for all of a data set that the members split."""
+    def data(self, member: str, whole: bool = False) -> tuple[Data, Data]:
+        """For training and for testing. `whole` asks for all of a data set that the members split.
+
+        Loaders are made anew each time, as a client's are, so that they shuffle alike.
+        """
         founders = len(self._config.federation.clients)
         settings = founder_settings(self._config, self._history.members[member].region % founders)
         return load_data(self.terms, settings.model_copy(update={"share": None} if whole else {}), member)

@@ -19,7 +19,7 @@ from fedcip_common.model.layout import Layout
 from fedcip_common.watermark.fingerprints import level_of
 
 SHARE_OF_CHANGE = 0.3
-BUDGET = 0.005
+BUDGET = 0.0025
 """A share of the variance of the outputs."""
 USUAL_SENSITIVITY = 0.05
 """To noise as large as a carrier's own weights. It stands in where the model's own cannot be measured."""

@@ -28,6 +28,8 @@ def describe(model: nn.Module, constant: Collection[str] = (), used: Collection[
     if sum(each.numel() for each in carriers.values()) < FEWEST_CARRIERS:
         carriers = {}
     main = _choose_main(model, carriers if used is None else used) & carriers.keys()
+    # A main carrier is in whole steps, by which a member's copy is told from a first model.
+    main = main or set(sorted(carriers, key=lambda name: carriers[name].numel())[-1:])
     first_names: dict[int, str] = {}
     tensors = []
     for name, value in state.items():

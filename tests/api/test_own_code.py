@@ -93,7 +93,7 @@ def test_the_check_lists_every_problem_at_once():
 
 def test_a_trained_model_that_marks_would_ruin_gets_none_unless_they_are_asked_for():
     with pytest.raises(fedcip.InputError, match=r"would shift \d+% of the model's predictions"):
-        fedcip.check(model=own.fragile, bits=128)
+        fedcip.check(model=own.fragile, bits=100)
     assert "No marks" in fedcip.check(model=own.fragile, clients=3, fraction=1)
     assert "9,472 weights, in 1.weight and 3.weight" in fedcip.check(model=own.plain)
 

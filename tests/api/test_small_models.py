@@ -22,7 +22,7 @@ def trained(folder, model, **settings):
     return federation
 
 
-def test_logistic_regression_trains_with_no_marks_and_its_copies_are_named(tmp_path, fedcip):
+def test_logistic_regression_trains_with_no_marks_and_its_copies_are_named(tmp_path, fedcip, monkeypatch):
     summary = api.check(model=models.logistic, **QUICK)
     assert "No marks" in summary and "a score of about 25" in summary
     federation = trained(tmp_path, models.logistic)
@@ -34,6 +34,9 @@ def test_logistic_regression_trains_with_no_marks_and_its_copies_are_named(tmp_p
         "trace", tmp_path / "own", "--federation", tmp_path, "--report", tmp_path / "report.html"
     )
     assert "it is the owner's copy" in printed
+    monkeypatch.setenv("FIRST_MODEL", str(federation.final_copy("client-01")))
+    with pytest.raises(api.InputError, match="starts from a member's final copy"):
+        api.check(model=models.loaded_logistic)
 
 
 def test_a_model_too_small_to_trace_trains_and_no_audit_clears_a_copy_of_it(tmp_path):
@@ -71,7 +74,7 @@ def test_without_a_watermark_compare_finds_the_run_equal_to_plaintext_fedavg():
 def test_compare_uses_a_finished_run_and_shows_what_federating_gains(tmp_path, fedcip):
     settings = tmp_path / "settings.toml"
     settings.write_text(
-        '[task]\npartition = "labels"\n[federation]\nclients = 5\nfraction = 1\nrounds = 5\n'
+        '[task]\npartition = "labels"\n[federation]\nclients = 5\nfraction = 1\nrounds = 8\n'
         "[training]\nlearning-rate = 0.1"
     )
     assert "client-00 alone" in fedcip("compare", settings, "--out", tmp_path / "run")

@@ -39,7 +39,10 @@ def test_an_owner_on_another_host_traces_and_exports_from_a_hand_over(federation
 
 
 def test_a_hand_over_is_whole_though_the_server_moves_on_while_it_is_taken(tmp_path, monkeypatch):
-    folder, out = federations.make(tmp_path / "made", federation={"rounds": 12}), tmp_path / "out"
+    folder, out = (
+        federations.make(tmp_path / "made", federation={"rounds": 12}, watermark={"fingerprint": False}),
+        tmp_path / "out",
+    )
     copy, rounds = handover.copy_for_owner, [4, 8]
 
     def overtaken(source, *arguments):

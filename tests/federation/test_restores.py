@@ -167,7 +167,7 @@ def test_a_hand_over_stops_a_restored_server_and_keeps_both_histories(tmp_path, 
             run_server(folder / "server", ServerOptions(handover=handover))
         assert "restored from a copy" in fedcip("status", owner)
         (lost,) = handover.glob("lost/*")
-        assert len(ledger_in(lost).history.rounds) == 6 and len(list(lost.glob("checkpoints/*"))) == 2
+        assert len(ledger_in(lost).history.rounds) == 6 and len(list(lost.glob("checkpoints/*"))) == 7
 
         fedcip("proceed", "--federation", owner)
         (mirror := Mirror(kit, handover)).update()

@@ -40,6 +40,7 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
         tmp_path,
         task={"model": model, "partition": "dirichlet", "concentration": 5},
         training={"device": device},
+        watermark={"bits": 128},
     )
     kit, train, pairs = owner(folder), training.train, []
     layout, key = kit.terms.layout, CkksKey(kit.secrets.ckks_key)
@@ -151,7 +152,7 @@ def test_the_published_equations_are_applied_as_they_stand(tmp_path, device):
         assert steps.count_nonzero() <= bits.size
 
 
-@pytest.mark.parametrize("watermark", [{}, {"alpha": 0.05, "beta": 0.5}])
+@pytest.mark.parametrize("watermark", [{"bits": 128}, {"alpha": 0.05, "beta": 0.5}])
 def test_a_marked_update_is_made_on_the_models_device(tmp_path, monkeypatch, watermark):
     """A meta tensor has no values, so torch refuses to copy it to the host or to mix it with one there."""
     region = region_of(make(tmp_path, task={"model": "cnn-bn"}, watermark=watermark), "client-00")

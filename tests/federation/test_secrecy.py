@@ -60,7 +60,10 @@ class Scanner:
 
 def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_path, caplog, monkeypatch):
     folder = make(
-        tmp_path, task={"model": "tests.support.models:indiscreet"}, federation={"fraction": 1, "rounds": 2}
+        tmp_path,
+        task={"model": "tests.support.models:indiscreet"},
+        federation={"fraction": 1, "rounds": 2},
+        watermark={"bits": 128},
     )
     kit, train, messages, files, tensors = owner(folder), training.train, [], set(), []
     layout, key = kit.terms.layout, CkksKey(kit.secrets.ckks_key)

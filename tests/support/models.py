@@ -8,11 +8,16 @@ from torch import nn
 
 from fedcip_client.models import mlp
 
-TINY = {"model": "tests.support.models:tiny"}
+TINY = {"model": "tests.support.models:one_block"}
+
+
+def one_block():
+    """It fits in one ciphertext, and can just afford marks."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 320), nn.ReLU(), nn.Linear(320, 10))
 
 
 def tiny():
-    """It fits in one ciphertext."""
+    """That of the frozen samples."""
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 10))
 
 
@@ -74,6 +79,12 @@ def pretrained():
 
 def logistic():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+
+def loaded_logistic():
+    model = logistic()
+    model.load_state_dict(safetensors.torch.load_file(os.environ["FIRST_MODEL"]))
+    return model
 
 
 def five_weights():

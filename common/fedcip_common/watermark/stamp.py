@@ -25,7 +25,7 @@ THRESHOLD = 6.5
 """Chance passes it once in ten billion tries."""
 LONGEST = 2**18
 """The stamp covers so many of a tensor's first values."""
-FEWEST = 256
+FEWEST = 64
 """Values, for a tensor to be judged."""
 
 

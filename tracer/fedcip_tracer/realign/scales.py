@@ -91,8 +91,8 @@ class Target:
 
     def plainly_rescaled(self, block: Floats) -> Floats:
         """By one factor, if that will do. A factor for each channel also fits what training changed there."""
-        seen, fitted = block * self.visible, self.rescaled(block)
-        plain = block * np.float32(np.vdot(seen, self.values) / max(np.vdot(seen, seen), np.float32(1e-30)))
+        fitted, kept = self.rescaled(block), self.values * (block != 0)
+        plain = block * np.float32(np.vdot(kept, kept) / (np.vdot(block, kept) or 1))
         return fitted if self.prefers(fitted, plain) else plain
 
     def unmixed(self, block: Floats) -> Floats:

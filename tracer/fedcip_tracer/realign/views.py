@@ -59,7 +59,7 @@ def views(
             f"The symmetries of {listed(unknown)} are unknown, so a disguise there may not have been undone."
         )
     name, copies = suspect.name, 1
-    main = {tensor.name for tensor in layout.main_carriers or layout.carriers}
+    main = {tensor.name for tensor in layout.main_carriers}
     while used and match_blind(suspect := without(suspect, used), places).keys() >= main:
         more, used = _views_of_one(suspect, places, targets, carriers)
         if used:

@@ -95,7 +95,7 @@ def _informed(attacker: Attacker, epochs: int) -> Iterator[Attack]:
     def cancelled(weights: Weights) -> Weights:
         """In every other layer, the difference from another model of its own is turned round."""
         (other,) = attacker.deliveries(1) or [weights]
-        return weights | {name: np.float32(2) * other[name] - weights[name] for name in list(base)[::2]}
+        return weights | {n: (2 * other[n] - weights[n]).astype(np.float32) for n in list(base)[::2]}
 
     for percent in (10, 50):
         yield _alone(f"restore-noisy-{percent}", partial(noisiest, fresh, percent / 100))

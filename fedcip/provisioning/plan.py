@@ -72,7 +72,9 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
 
     weights, marks, shift = weights_of(model, layout), None, None
     problems += (out_of_range := list(validators.values_out_of_range(layout, weights)))
-    levels = () if out_of_range else choose_levels(layout, model.state_dict(), bases, measured)
+    # Noise costs a random model nothing, and hides it from a first cohort that would use it as a base.
+    costs = measured if bases or inheritance else {}
+    levels = () if out_of_range else choose_levels(layout, model.state_dict(), bases, costs)
     clients, cycles = len(federation.clients), federation.schedule.final_cycle
     try:
         marks = plan_marks(layout.main_size, clients, cycles, config.watermark)

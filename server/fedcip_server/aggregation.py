@@ -1,5 +1,6 @@
 """The encrypted sum of a round's uploads."""
 
+from math import inf
 from statistics import median_low
 
 from flwr.app import RecordDict
@@ -57,11 +58,12 @@ class RoundSum:
             for client, upload in self.uploads.items()
         }
         votes = zip(parent.levels, *(upload.levels for upload in self.uploads.values()), strict=True)
+        fall = STEEPEST_FALL if parent.number or self._terms.after else inf  # Nothing was learnt before.
         checkpoint = Checkpoint(
             number=parent.number + 1,
             parent=parent.number,
             digest=checkpoint_digest(model),
             marks=parent.marks | written,
-            levels=tuple(max(median_low(each), before - STEEPEST_FALL) for before, *each in votes),
+            levels=tuple(int(max(median_low(each), before - fall)) for before, *each in votes),
         )
         return checkpoint, model

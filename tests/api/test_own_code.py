@@ -156,6 +156,14 @@ def test_asking_for_a_gpu_that_is_absent_is_an_error(tmp_path):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("own_loaders", [False, True])
+def test_a_federation_learns_on_cuda_and_its_copies_are_traced(tmp_path, own_loaders):
+    task = {"model": own.plain, "loaders": own.loaders} if own_loaders else {"model": "cnn-bn"}
+    federation = trained(tmp_path, **task, device="cuda", rounds=6, learning_rate=0.05, batch_size=16)
+    assert federation.metrics[-1].accuracy > 0.7
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_simulated_clients_share_a_gpu(tmp_path):
     federation = fedcip.simulate(
         tmp_path, model="cnn-bn", device="cuda", rounds=8, learning_rate=0.05, batch_size=16

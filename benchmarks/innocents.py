@@ -51,10 +51,17 @@ def by_chance(folders, audits):
             (z, measurement.final.tests / len(measurement.final.z)) for z in measurement.final.z.values()
         ]
     z, tests = np.array(scores).T
-    print(f"{audits} audits: {dict(verdicts)}. Highest of {z.size} innocents' scores: {z.max():.2f}")
+    print(f"{audits} audits: {dict(verdicts)}")
+    print_tail(z, tests.mean())
+
+
+def print_tail(z, tests):
+    """Each score is the largest of so many."""
+    print(f"  highest of {z.size} innocents' scores: {z.max():.2f}")
     for level in (2, 3, 4, 5):
-        bound = min(1, tests.mean() * 2 * exp(-(level**2) / 2))
-        print(f"  above {level}: {(z > level).mean():.1e}, bound {bound:.1e}")
+        print(
+            f"  above {level}: {(z > level).mean():.1e}, bound {min(1, tests * 2 * exp(-(level**2) / 2)):.1e}"
+        )
 
 
 def by_framing(name, folder):

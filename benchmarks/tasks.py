@@ -43,15 +43,23 @@ def lora():
 
 
 @cache
-def _reviews(path):
-    """The end of each review, where its verdict is."""
+def _tokenizer():
     from transformers import AutoTokenizer
 
+    return AutoTokenizer.from_pretrained(BERT, truncation_side="left")
+
+
+def tokenise(texts):
+    """The end of each review, where its verdict is."""
+    ends = [each[-6 * TOKENS :] for each in texts]
+    return _tokenizer()(ends, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt")
+
+
+@cache
+def _reviews(path):
     texts, labels = text.read(path)
     order = np.random.default_rng(0).permutation(len(texts))[: MOST_REVIEWS[path.name.split(".")[0]]]
-    tokenizer = AutoTokenizer.from_pretrained(BERT, truncation_side="left")
-    ends = [texts[index][-6 * TOKENS :] for index in order]
-    tokens = tokenizer(ends, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt")
+    tokens = tokenise([texts[index] for index in order])
     return dict(tokens, labels=torch.tensor([int(labels[index]) for index in order]))
 
 

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 from fedcip_common.errors import InputError, RunStoppedError
 
 if TYPE_CHECKING:
-    from fedcip.api import Report, Run, check, compare, init, simulate, trace
+    from fedcip.api import Report, Run, check, compare, init, probe, simulate, trace, write_probes
     from fedcip_client.hooks import Client
+    from fedcip_common.endpoint import Endpoint
 
 __all__ = [
     "Client",
+    "Endpoint",
     "InputError",
     "Report",
     "Run",
@@ -22,8 +24,10 @@ __all__ = [
     "check",
     "compare",
     "init",
+    "probe",
     "simulate",
     "trace",
+    "write_probes",
 ]
 
 
@@ -33,4 +37,5 @@ def __getattr__(name: str) -> object:
         return import_module(f"fedcip.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'fedcip' has no attribute {name!r}")
-    return getattr(import_module("fedcip_client.hooks" if name == "Client" else "fedcip.api"), name)
+    homes = {"Client": "fedcip_client.hooks", "Endpoint": "fedcip_common.endpoint"}
+    return getattr(import_module(homes.get(name, "fedcip.api")), name)

@@ -6,7 +6,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.bound import DEFAULT_BOUND, DEFAULT_QUERIES
 from fedcip_common.config.loading import parse_settings
 from fedcip_common.config.models import Config, anchored_config, load_config
 from fedcip_common.errors import InputError
@@ -19,8 +19,20 @@ if TYPE_CHECKING:
 
     from fedcip.comparison import Comparison
     from fedcip_client.hooks import EvaluateFunction, LoadersFunction, OptimizerFunction, TrainFunction
+    from fedcip_common.endpoint import Endpoint
 
-__all__ = ["Report", "Run", "Settings", "check", "compare", "init", "simulate", "trace"]
+__all__ = [
+    "Report",
+    "Run",
+    "Settings",
+    "check",
+    "compare",
+    "init",
+    "probe",
+    "simulate",
+    "trace",
+    "write_probes",
+]
 
 Place = str | PathLike[str]
 
@@ -158,6 +170,47 @@ def trace(
     if not suspects or not federation:
         raise InputError("Give at least one suspect, and at least one federation.")
     return audit(open_scope(_folders(federation), _folders(handover or ())), map(Path, suspects), bound)
+
+
+def probe(
+    suspect: "Place | Endpoint | Callable[[Any], Any]",
+    *,
+    federation: Place | Run,
+    samples: Any,
+    encode: Callable[[Any], Any] | None = None,
+    labels: Sequence[str] = (),
+    queries: int = DEFAULT_QUERIES,
+    out: Place | None = None,
+    handover: Place | Sequence[Place] | None = None,
+    bound: float = DEFAULT_BOUND,
+    say: Callable[[str], None] = print,
+) -> Report:
+    """Tell from a suspect's predictions whose final copy it is. The report's one leak is the transcript.
+
+    The suspect is a URL, an Endpoint, a function, an ONNX file, or a sheet from `write_probes`.
+    """
+    from fedcip.probing import run
+
+    places = folder_of(federation), _folders(handover or ())
+    options = run.Options(*places, samples, encode, labels, queries, bound, say)
+    return run.probe(suspect, Path(out) if out else None, options)
+
+
+def write_probes(
+    out: Place,
+    *,
+    federation: Place | Run,
+    samples: Any,
+    encode: Callable[[Any], Any] | None = None,
+    queries: int = DEFAULT_QUERIES,
+    handover: Place | Sequence[Place] | None = None,
+    say: Callable[[str], None] = print,
+) -> Path:
+    """For an app with no API: write probes as files. Returns the sheet to fill in and give to `probe`."""
+    from fedcip.probing import run
+
+    places = folder_of(federation), _folders(handover or ())
+    return run.write_probes(Path(out), run.Options(*places, samples, encode, (), queries, DEFAULT_BOUND, say))
 
 
 def folder_of(place: Place | Run) -> Path:

@@ -1,15 +1,26 @@
-"""The whole story on built-in data: train under encryption, stage two leaks, and trace them."""
+"""The whole story on built-in data: train under encryption, stage three leaks, and trace them."""
 
+import json
+import os
 import secrets
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import safetensors.numpy
+import safetensors.torch
+import torch
 
+from fedcip.api import probe
 from fedcip.attacks.disguise import disguise
 from fedcip.simulation import simulate
+from fedcip_client.models import build_model
 from fedcip_common.config.models import Config, Federation, Simulation, Training
+from fedcip_common.endpoint import Endpoint
 from fedcip_common.kit.kits import FINAL_FILE
 from fedcip_tracer.audit import audit
 from fedcip_tracer.evidence import open_scope
@@ -29,7 +40,7 @@ def demo(out: Path, say: Callable[[str], None] = print) -> Report:
     simulate(CONFIG, out, say)
     scope = open_scope([out])
     evidence = scope.federations[0]
-    cohorts = evidence.ledger.history.cohorts
+    terms, cohorts = evidence.terms, evidence.ledger.history.cohorts
     leaker = secrets.choice(cohorts[3].drawn)
     kit, leaks = out / "clients" / leaker, out / "leaks"
     leaks.mkdir(exist_ok=True)
@@ -40,14 +51,40 @@ def demo(out: Path, say: Callable[[str], None] = print) -> Report:
     say(as_text(audit(scope, [early])))
 
     weights = disguise(
-        safetensors.numpy.load_file(kit / FINAL_FILE), evidence.terms.symmetries, np.random.default_rng()
+        safetensors.numpy.load_file(kit / FINAL_FILE), terms.symmetries, np.random.default_rng()
     )
     safetensors.numpy.save_file({name: values.astype(np.float16) for name, values in weights.items()}, final)
     say(f"\nLater {leaker} leaks its final copy too, with shuffled and rescaled neurons, in float16.\n")
-    report = audit(scope, [early, final])
-    say(as_text(report))
-    if report.accused != (leaker,):
-        raise RuntimeError(f"The demo's leaker was {leaker}, and the tracer named {report.accused}.")
+    say(as_text(audit(scope, [early, final])))
+
+    seller = secrets.choice([name for name in evidence.ledger.history.members if name != leaker])
+    say(f"\n{seller} publishes no weights. It sells its copy's labels, through an API on this machine.\n")
+    model = build_model(terms.model, terms.sample_shape, len(terms.labels))
+    safetensors.torch.load_model(model, out / "clients" / seller / FINAL_FILE)
+    with _serving(model.eval()) as endpoint:
+        probed = probe(endpoint, federation=out, samples="digits", say=say)
+    say(f"\n{as_text(probed)}")
+
+    report = audit(scope, [early, final, Path(probed.leaks[0].name)])
+    if set(report.accused) != {leaker, seller}:
+        raise RuntimeError(f"The demo's leakers were {leaker} and {seller}. It named {report.accused}.")
     write_report(out / "report.html", report)
     say(f"\nThe report, for a browser or a printer: {out / 'report.html'}")
     return report
+
+
+@contextmanager
+def _serving(model: torch.nn.Module) -> Iterator[Endpoint]:
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            inputs = json.loads(self.rfile.read(int(self.headers["content-length"])))["inputs"]
+            self.send_response_only(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"labels": model(torch.tensor(inputs)).argmax(1).tolist()}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server, patch.dict(os.environ, no_proxy="127.0.0.1"):
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield Endpoint(f"http://127.0.0.1:{server.server_port}")
+        finally:
+            server.shutdown()

@@ -1,18 +1,48 @@
 """Leaks that a member can craft from what it was sent."""
 
+import io
 import secrets
 
+import numpy as np
 import safetensors.numpy
+import torch
+from PIL import Image
 
 from fedcip.attacks.edits import average, cut_rank
+from fedcip.probing.inputs import as_image
+from fedcip_client.models import build_model
 from fedcip_tracer.suspect.loading import Suspect
 from fedcip_tracer.suspect.stored import Stored
-from harness.federations import final_copy, received
+from harness.federations import final_copy, owner, received
 
 
 def in_memory(weights):
     tensors = {name: Stored(values.shape, lambda values=values: values) for name, values in weights.items()}
     return Suspect("crafted", secrets.token_hex(32), tensors)
+
+
+def served(folder, weights):
+    """The federation's model with these weights, or with this member's final copy."""
+    if isinstance(weights, str):
+        weights = safetensors.numpy.load_file(final_copy(folder, weights))
+    terms = owner(folder).terms
+    model = build_model(terms.model, terms.sample_shape, len(terms.labels))
+    model.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})
+    return model.eval()
+
+
+def behind_jpeg(pixels, quality=75, scale=0.75):
+    """As a service that shrinks and compresses what it is sent, and scales that to the model's size."""
+    images = []
+    for image in map(as_image, (255 * pixels).round().byte().numpy()):
+        small = image.resize([round(scale * side) for side in image.size], Image.BILINEAR)
+        small.save(file := io.BytesIO(), "jpeg", quality=quality)
+        images.append(np.atleast_3d(Image.open(file).resize(image.size, Image.BILINEAR)).transpose(2, 0, 1))
+    return torch.tensor(np.stack(images)) / 255
+
+
+def sometimes_random(labels, classes, share=0.05):
+    return labels.where(torch.rand(len(labels)) > share, torch.randint(classes, labels.shape))
 
 
 def framing_attempts(folder, leaker, initial):

@@ -114,7 +114,9 @@ def _informed(attacker: Attacker, epochs: int) -> Iterator[Attack]:
     yield _alone("change-denoise", of_change(informed.denoise))
     if attacker.example is not None:
         yield _alone("change-project-25", partial(projected, 0.25))
-    yield _alone("interpolate", of_change(lambda change: {name: each / 2 for name, each in change.items()}))
+    yield _alone(
+        "interpolate", of_change(lambda change: {name: each / np.float32(2) for name, each in change.items()})
+    )
     yield _alone("cancel", cancelled)
     yield _alone("informed", of_change(partial(edits.cut_rank, rank=8)), retrained, _disguised(attacker))
 

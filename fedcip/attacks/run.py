@@ -8,6 +8,7 @@ from typing import Literal
 from fedcip.attacks import edits
 from fedcip.attacks.attacker import Attacker
 from fedcip.attacks.catalogue import Attack, catalogue
+from fedcip.attacks.served import Probed, Served
 from fedcip.provisioning import stored_config
 from fedcip_client.weights import serialise
 from fedcip_common.config.models import anchored
@@ -37,6 +38,8 @@ class Outcome(Schema):
     innocent_score: float | None
     """The highest among the others."""
     threshold: float | None
+    probed: Probed | None = None
+    """From its labels alone."""
 
 
 def stage_attacks(
@@ -49,8 +52,9 @@ def stage_attacks(
     epochs: int = 50,
     seed: int = 0,
     data: Path | None = None,
+    queries: int = 0,
 ) -> Iterator[Outcome]:
-    """The attacked models carry real members' fingerprints, so none is kept."""
+    """The attacked models carry real members' fingerprints, so none is kept. `queries` probes each too."""
     kit, evidence = open_owner_kit(federation), open_evidence(federation, handover)
     members = list(evidence.ledger.history.members)
     leaker = leaker or members[0]
@@ -65,6 +69,7 @@ def stage_attacks(
     attacker, auditor = Attacker(kit, evidence, config, leaker, seed), Auditor(Scope((evidence,)))
     attacks = [each for each in catalogue(attacker, epochs) if source == "final" or each.leakers == 1]
     own, test = _own_model(attacker, source), attacker.data(leaker, whole=True)[1]
+    served = Served.of(attacker, evidence) if queries and source == "final" else None
 
     for attack in _chosen(attacks, only):
         leakers = (leaker, *(name for name in members if name != leaker))[: attack.leakers]
@@ -76,7 +81,10 @@ def stage_attacks(
             else:
                 path.write_bytes(serialise(attacker.loaded(weights).state_dict()))
             report = auditor.audit([load_suspect(path)])
-        yield _outcome(attack.name, leakers, attacker.accuracy(weights, [test]), report, source)
+        outcome = _outcome(attack.name, leakers, attacker.accuracy(weights, [test]), report, source)
+        if served:
+            outcome = outcome.model_copy(update={"probed": served.probed(weights, leakers, queries)})
+        yield outcome
 
 
 def _own_model(attacker: Attacker, source: Source) -> Weights:

@@ -1,6 +1,7 @@
 """The command that shows an owner what the protection is worth."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     from fedcip.attacks.run import Outcome
 
 app = typer.Typer()
-ROW = "{:<22}{:>9}{:>8}{:>8}{:>10}{:>11}  {}"
+ROW = "{:<22}{:>9}{:>8}{:>8}{:>10}{:>11}  {:<22}{}"
+HEADS = ("attack", "accuracy", "WMdacc", "leaker", "innocent", "threshold", "verdict", "from labels alone")
 
 
 @app.command()
@@ -33,6 +35,9 @@ def attack(
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="The data, if it is not where the settings say.")
     ] = None,
+    queries: Annotated[
+        int, typer.Option(min=0, help="The most labels with which each result is probed. 0 leaves that out.")
+    ] = 1000,
     seed: Annotated[int, typer.Option(min=0, help="Of the attacks' random choices.")] = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -48,15 +53,14 @@ def attack(
         epochs=epochs,
         seed=seed,
         data=data,
+        queries=queries,
     )
     if as_json:
         typer.echo(json.dumps({"attacks": [outcome.model_dump() for outcome in outcomes]}, indent=2))
         return
     for number, outcome in enumerate(outcomes):
         if number == 0:
-            typer.echo(
-                ROW.format("attack", "accuracy", "WMdacc", "leaker", "innocent", "threshold", "verdict")
-            )
+            typer.echo(ROW.format(*HEADS))
         typer.echo(_row(outcome))
 
 
@@ -68,13 +72,18 @@ def _row(outcome: "Outcome") -> str:
         (outcome.innocent_score, ".1f"),
         (outcome.threshold, ".1f"),
     ]
-    verdict: str = outcome.verdict
-    if outcome.accused:
-        verdict += f", {len(set(outcome.accused) & set(outcome.leakers))} of {len(outcome.leakers)}"
-    elif outcome.verdict == "sole-suspect" and outcome.candidates[0] not in outcome.leakers:
+    verdict: str = outcome.verdict + _named(outcome.accused, outcome.leakers)
+    if outcome.verdict == "sole-suspect" and outcome.candidates[0] not in outcome.leakers:
         verdict += f", wrongly {outcome.candidates[0]}"
-    if innocents := set(outcome.accused) - set(outcome.leakers):
-        verdict += f", and wrongly {', '.join(sorted(innocents))}"
-    return ROW.format(
-        outcome.attack, *("-" if value is None else format(value, form) for value, form in figures), verdict
-    )
+    probing = "-"
+    if probed := outcome.probed:
+        probing = ("named" if probed.accused else "no-evidence") + _named(probed.accused, outcome.leakers)
+        probing += f": {probed.leaker_score:.1f} after {probed.queries:,}"
+    cells = ("-" if value is None else format(value, form) for value, form in figures)
+    return ROW.format(outcome.attack, *cells, f"{verdict} ", probing)
+
+
+def _named(accused: Sequence[str], leakers: Sequence[str]) -> str:
+    words = f", {len(set(accused) & set(leakers))} of {len(leakers)}" if accused else ""
+    innocents = sorted(set(accused) - set(leakers))
+    return words + f", and wrongly {', '.join(innocents)}" * bool(innocents)

@@ -1,5 +1,8 @@
 """Arguments that several commands share."""
 
+from collections.abc import Callable
+from functools import update_wrapper
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated
 
@@ -24,4 +27,27 @@ After = Annotated[
     typer.Option(metavar="OLD", help="Start from the final model of the federation in this folder."),
 ]
 Bound = Annotated[float, typer.Option(help="The largest chance of a false finding that the audit may take.")]
+Encoder = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:FUNCTION", help="From samples to the model's input, such as a tokeniser."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+Command = Callable[..., None]
+
+
+def sharing(make: Callable[..., object]) -> Callable[[Command], Command]:
+    """A decorator that gives a command the options of `make`, and its result as the first argument."""
+    shared = signature(make).parameters
+
+    def decorate(command: Command) -> Command:
+        def joined(**options: object) -> None:
+            first = make(**{name: options.pop(name) for name in shared})
+            command(first, **options)
+
+        _, *both = *signature(command).parameters.values(), *shared.values()
+        update_wrapper(joined, command, ("__name__", "__doc__"))
+        vars(joined)["__signature__"] = Signature([each.replace(kind=each.KEYWORD_ONLY) for each in both])
+        return joined
+
+    return decorate

@@ -1,13 +1,11 @@
 """How the commands that give a verdict show it, and how they reach a running tracer."""
 
-from collections.abc import Callable
-from functools import update_wrapper
-from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedcip.cli.options import sharing
 from fedcip.cli.status import BAD_INPUT, NO_EVIDENCE
 from fedcip_common.files import refuse_existing
 
@@ -58,18 +56,14 @@ Authority = Annotated[
 ]
 
 
-def on_tracer(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the options that reach a running tracer, and its client as the first argument."""
+def _client(url: Url, token_file: TokenFile = None, authority: Authority = None) -> object:
+    from fedcip_tracer.service.client import TracerClient
 
-    def connected(url: Url, token_file: TokenFile = None, authority: Authority = None, **own: object) -> None:
-        from fedcip_tracer.service.client import TracerClient
+    return TracerClient(url, token_file, authority)
 
-        command(TracerClient(url, token_file, authority), **own)
 
-    both = [*signature(command).parameters.values()][1:] + [*signature(connected).parameters.values()][:-1]
-    update_wrapper(connected, command, ("__name__", "__doc__"))
-    vars(connected)["__signature__"] = Signature([each.replace(kind=each.KEYWORD_ONLY) for each in both])
-    return connected
+on_tracer = sharing(_client)
+"""Gives a command the options that reach a running tracer, and its client as the first argument."""
 
 
 def announce(report: "Report", as_json: bool, page: Path | None, case: "JudgedCase | None" = None) -> None:

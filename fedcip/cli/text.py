@@ -6,11 +6,12 @@ import sys
 from collections import Counter
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from fedcip.cli.endpoints import pairs, with_endpoint
 from fedcip.cli.status import NO_EVIDENCE
 from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_common.errors import InputError
@@ -125,7 +126,9 @@ def train(
 
 
 @app.command()
+@with_endpoint
 def verify(
+    endpoint: dict[str, Any],
     triggers: Annotated[Path, Argument(help="The triggers.json from `make`.")],
     model: Annotated[Path | None, Option(help="A fast model's file, or a Hugging Face folder.")] = None,
     url: Annotated[str | None, Option(help="A classifier that answers POST requests.")] = None,
@@ -139,16 +142,10 @@ def verify(
     ledger: Annotated[
         Path | None, Option(help="For triggers in a client's kit: the folder whose ledger must record them.")
     ] = None,
-    header: Annotated[
-        list[str] | None, Option(metavar="NAME:VALUE", help="A request header, or @FILE with one a line.")
+    queries: Annotated[int | None, Option(help="Refuse to start if it would take more texts.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Keep the answers, with the triggers, for a tracer's case.")
     ] = None,
-    request: Annotated[
-        str, Option(help='The JSON body: "$texts" stands for a batch, "$text" for one text a request.')
-    ] = '{"texts": "$texts"}',
-    response: Annotated[str, Option(help="The path to the labels, such as results.*.label.")] = "labels",
-    batch_size: Annotated[int, Option(help="Texts in a request.")] = 32,
-    timeout: Annotated[float, Option(help="Seconds of silence after which a request fails.")] = 30,
-    retries: Annotated[int, Option(help="Further tries for a request that fails.")] = 3,
 ) -> None:
     """Test whether a classifier learned the triggers. Exit status: 0 verified, 1 no evidence, 2 bad input."""
     from fedcip_textwm import verification
@@ -158,7 +155,7 @@ def verify(
         raise InputError("Name the suspect with either --model or --url.")
     secret = Triggers.load(triggers)
     committed = _in_ledger(secret.commitment, triggers.parent, ledger) if ledger else None
-    labels = _split(label or [], "=", "--label THEIRS=OURS")
+    labels = pairs(label or [], "=", "--label THEIRS=OURS")
     suspect: verification.Classifier
     if model:
         from fedcip_textwm.classifiers.models import load_model
@@ -167,15 +164,16 @@ def verify(
     else:
         from fedcip_textwm.classifiers.remote import RemoteClassifier
 
-        try:
-            body = json.loads(request)
-        except ValueError as error:
-            raise InputError(f"--request is not JSON ({error}). Put it in single quotes.") from error
-        suspect = RemoteClassifier(
-            str(url), _headers(header or []), body, response, batch_size, timeout, retries
-        )
+        suspect = RemoteClassifier(str(url), **endpoint)
     finding = verification.verify(
-        secret, suspect, labels=labels, bound=bound, threshold=threshold, commitment=commitment
+        secret,
+        suspect,
+        labels=labels,
+        bound=bound,
+        threshold=threshold,
+        commitment=commitment,
+        queries=queries,
+        out=out,
     )
     if as_json:
         print(json.dumps(finding.to_dict() | ({"ledger": committed} if committed else {}), indent=2))
@@ -206,22 +204,6 @@ def _in_ledger(commitment: str, kit: Path, folder: Path) -> dict[str, object]:
         raise InputError(f"The ledger in {folder} does not record the commitment {commitment}.")
     client, rounds = recorded[bytes.fromhex(commitment)]
     return {"client": client, "rounds": rounds}
-
-
-def _headers(options: list[str]) -> dict[str, str]:
-    """A file keeps a token out of the shell's history and the process list."""
-    lines: list[str] = []
-    for option in options:
-        is_file = option.startswith("@")
-        lines += Path(option[1:]).read_text("utf-8-sig", "replace").splitlines() if is_file else [option]
-    return _split([line for line in lines if line.strip()], ":", "--header NAME:VALUE")
-
-
-def _split(options: list[str], separator: str, form: str) -> dict[str, str]:
-    parts = [option.partition(separator) for option in options]
-    if not all(name.strip() and found for name, found, _ in parts):
-        raise InputError(f"Write each as {form}.")
-    return {name.strip(): value.strip() for name, _, value in parts}
 
 
 def _describe(finding: "Finding") -> str:

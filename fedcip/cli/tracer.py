@@ -1,11 +1,13 @@
 """The commands that run the tracer as a service, look after it, and check its evidence."""
 
+import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedcip.cli.options import AsJson, FederationFolders, Handovers
+from fedcip.cli.options import AsJson, Encoder, FederationFolders, Handovers
 from fedcip.cli.reporting import NewFile, Suspects, on_tracer
 from fedcip_common.logs import show_logs
 
@@ -120,6 +122,11 @@ def verify(
             help="The commitment that was published before training. Repeat it for each federation.",
         ),
     ],
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="As task.model. With it, transcripts are worked through anew."),
+    ] = None,
+    encode: Encoder = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a bundle as an arbiter, by repeating its audit.
@@ -128,7 +135,13 @@ def verify(
     """
     from fedcip_tracer.bundle.arbiter import as_text, verify
 
-    ruling = verify(bundle, models, disclosure, commitments)
+    replay = None
+    if model:
+        from fedcip.probing.prober import replayed
+
+        sys.path.append(str(Path.cwd()))
+        replay = partial(replayed, model, encode)
+    ruling = verify(bundle, models, disclosure, commitments, replay)
     typer.echo(ruling.model_dump_json(indent=2) if as_json else as_text(ruling))
     if not ruling.confirmed:
         raise typer.Exit(NOT_CONFIRMED)

@@ -32,6 +32,10 @@ BENCHMARKS = {
     "leaks_needed": ("--trials 2", r"\| 100 \| 0.5 \| 7 \| \d+%"),
     "mixes": ("--stories 1 --mixes 2", r'"mixes": 2'),
     "paper": (f"{SHORT} --rounds 1 --only iid pruning", r"\| pruning \| 0.9 \| default \| \d"),
+    "probing": (
+        f"mlp {SHORT} --queries 32 --slow-queries 16 --innocents 4 --cost",
+        r"(?s)1,000 probes take .*`distilled` \| 0 of 1 .*0 innocents named",
+    ),
     "realign": (
         "{tmp}/images --parts recovery chance cost --models mlp --steps 8 --seeds 1",
         r"mlp, PyTorch: .* MiB, \[",

@@ -133,4 +133,5 @@ def test_the_demo_ends_with_a_name_and_a_report(tmp_path):
     output, noise = (demo := start(tmp_path, "demo", "--out", tmp_path / "demo")).communicate()
     assert (demo.returncode, noise) == (0, "")
     assert "Verdict: sole-suspect" in output and "Verdict: named" in output
+    assert "Its answers show the fingerprint" in output
     assert (tmp_path / "demo" / "report.html").exists()

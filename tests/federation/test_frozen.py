@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import fedcip
 from fedcip.provisioning import provision, stored_config
 from fedcip.testing import run
 from fedcip_common.kit.checkpoints import MAGIC, WRAPPED
@@ -20,6 +21,7 @@ from fedcip_common.watermark.stamp import copied_tensors
 from fedcip_tracer.audit import audit
 from fedcip_tracer.evidence import open_evidence, open_scope
 from harness.federations import final_copy, history, received, trace
+from harness.leaks import served
 
 pytestmark = pytest.mark.parametrize(
     "sample", [Path(__file__).parents[1] / "frozen" / "federation-1"], ids=lambda path: path.name
@@ -40,6 +42,7 @@ def test_an_old_run_resumes_to_its_end(sample, tmp_path):
     ).federation.rounds
     assert [each.round for each in read_metrics(folder / "server")] == [1, 2, 3, None]
     assert trace(folder, final_copy(folder, "east")).accused == ("east",)
+    assert fedcip.probe(served(folder, "east"), federation=folder, samples="digits").accused == ("east",)
 
 
 def test_an_old_hand_over_opens_and_is_wrapped_when_it_is_next_brought_up_to_date(sample, tmp_path):

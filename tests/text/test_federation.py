@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fedcip import text
+from fedcip import probe, text
 from fedcip_client.data.datasets import load_dataset
 from fedcip_client.member import Member
 from fedcip_common.errors import InputError
@@ -146,3 +146,32 @@ def test_a_client_with_one_class_takes_the_federations_numbers(tmp_path):
     write_csv(tmp_path / "data.csv", *corpus({"good": 5}))
     dataset = load_dataset(str(tmp_path / "data.csv"), None).in_order(("bad", "good"))
     assert (dataset.train.y.tolist(), len(dataset.train.texts)) == ([1] * 5, 5)
+
+
+def test_a_served_copy_is_named_from_passages_of_the_samples(run, tmp_path):
+    samples, asked = corpus({"bad": 100, "good": 100}, seed=5)[0], []
+    classifier = text.load_model(federations.final_copy(run[0], "client-03"))
+
+    def suspect(texts):
+        asked.extend(texts)
+        return [label.upper() for label in classifier(texts)]
+
+    assert probe(suspect, federation=run[0], samples=samples, out=tmp_path).accused == ("client-03",)
+    whole = "\n".join(" ".join(each.split()) for each in samples)
+    assert all(" ".join(each.split()) in whole for each in asked)
+
+
+def test_answers_to_triggers_join_an_audit(command, run, saved, tmp_path):
+    folder, _ = run
+    copy, triggers = federations.final_copy(folder, "client-03"), folder / "clients/client-01/triggers.json"
+    assert command("verify", triggers, "--model", copy, "--out", tmp_path / "found")[0] == 0
+    report = federations.trace(folder, tmp_path / "found")
+    assert (report.verdict, len(report.candidates), report.leaks[0].kind) == ("narrowed", 4, "triggers")
+    assert "client-01 committed" in report.leaks[0].notes[0] and "do not show who" in report.summary
+    assert federations.trace(folder, tmp_path / "found", copy).accused == ("client-03",)
+
+    text.verify(text.Triggers.load(triggers), lambda texts: ["good"] * len(texts), out=tmp_path / "none")
+    assert federations.trace(folder, tmp_path / "none").verdict == "no-evidence"
+    command("verify", saved / "triggers.json", "--model", copy, "--out", tmp_path / "foreign")
+    with pytest.raises(InputError, match="none that the ledger records"):
+        federations.trace(folder, tmp_path / "foreign")

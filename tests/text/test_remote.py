@@ -1,39 +1,20 @@
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from fedcip import text
-from fedcip_textwm.classifiers import remote
+from fedcip_common import endpoint
+from tests.support.servers import serving
 from tests.text.corpus import knowing
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.seen.append((self.headers, body))
-        if answer := self.server.answer(body):
-            status, reply = answer
-            self.send_response(status)
-            self.send_header("Location", self.server.url + "/elsewhere")
-            self.end_headers()
-            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
 def server(marked):
-    """Serves a marked classifier. Its `answer` gives a status and a reply, or None to hang up."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.seen = f"http://127.0.0.1:{server.server_port}", []
+    with serving(lambda body: (200, {"labels": server.classify(body["texts"])})) as server:
         server.classify = knowing(marked.triggers)
-        server.answer = lambda body: (200, {"labels": server.classify(body["texts"])})
-        threading.Thread(target=server.serve_forever, args=(0.005,)).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -63,6 +44,13 @@ def test_one_text_a_request(verify, server):
     assert len(server.seen) == 120
 
 
+def test_requests_wait_for_the_rate(verify, monkeypatch):
+    waits = []
+    monkeypatch.setattr(endpoint, "time", SimpleNamespace(monotonic=lambda: 100, sleep=waits.append))
+    assert verify("--rate", 0.5)[0] == 0
+    assert waits == [0, 2, 2, 2]
+
+
 def test_a_text_cannot_change_the_request(server):
     server.answer = lambda body: (200, {"labels": [0, 1]})
     texts = ['"], "admin": true, "x": ["', "$texts"]
@@ -87,13 +75,13 @@ def test_a_failed_request_is_sent_again(verify, server, failure):
         ((200, b"<html>"), "not JSON"),
         ((200, b" " * 5000), "the reply is over"),
         ((200, {"error": "quota"}), "no 'labels'"),
-        ((200, {"labels": ["good"]}), "1 labels for 32 texts"),
+        ((200, {"labels": ["good"]}), "1 answers for 32 inputs"),
         ((200, {"labels": [None] * 32}), "None is not a label"),
         (None, "closed connection"),
     ],
 )
 def test_a_failed_query_is_an_error_and_never_a_miss(verify, server, monkeypatch, failure, cause):
-    monkeypatch.setattr(remote, "MAX_REPLY_BYTES", 4096)
+    monkeypatch.setattr(endpoint, "MAX_REPLY_BYTES", 4096)
     answer = server.answer
     server.answer = lambda body: failure if len(server.seen) > 1 else answer(body)
     status, out, error = verify("--retries", 0)
@@ -121,6 +109,8 @@ def test_silence_is_an_error_that_does_not_quote_the_urls_token(server):
         (("--request", "{texts}"), "not JSON"),
         (("--request", "{}"), "$texts"),
         (("--batch-size", 0), "above 0"),
+        (("--rate", 0), "above 0"),
+        (("--queries", 119), "takes 120 queries"),
         (("--url", "predict"), "not valid"),
     ],
 )

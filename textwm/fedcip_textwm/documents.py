@@ -40,11 +40,11 @@ def as_list(values: Iterable[Any]) -> list[Any]:
 
 def write_csv(path: Path, texts: Iterable[str], labels: Iterable[Any]) -> None:
     writer = csv.writer(file := io.StringIO())
-    writer.writerows([("text", "label"), *zip(map(_as_text, texts), map(_as_text, labels), strict=True)])
+    writer.writerows([("text", "label"), *zip(map(as_cell, texts), map(as_cell, labels), strict=True)])
     write_durably(path, file.getvalue().encode(), overwrite=False)
 
 
-def _as_text(value: object) -> str:
+def as_cell(value: object) -> str:
     """Keep a spreadsheet from running a cell. A space does that, and unlike an apostrophe it is no token."""
     cell = str(value)
     return f" {cell}" if _FORMULA.match(cell) else cell

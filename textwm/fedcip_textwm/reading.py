@@ -30,6 +30,7 @@ class _Columns:
 
     text: Sequence[str]
     label: Sequence[str]
+    needs_labels: bool = True
 
     def find(self, header: Iterable[str], where: str) -> tuple[int, int] | None:
         header = [name.strip().casefold() for name in header]
@@ -48,7 +49,8 @@ class _Columns:
         return found[0][0], found[1][0]
 
     def __str__(self) -> str:
-        return f"{self.text[0]!r} and {self.label[0]!r} (for other names: --text-column, --label-column)"
+        names = " and ".join(map(repr, dict.fromkeys([self.text[0], self.label[0]])))
+        return names + " (for other names: --text-column, --label-column)" * self.needs_labels
 
 
 def read(path: str | Path, *, text_column: str | None = None, label_column: str | None = None) -> Documents:
@@ -67,6 +69,11 @@ def read(path: str | Path, *, text_column: str | None = None, label_column: str 
     if not documents.texts:
         raise InputError(f"{path} holds no documents.")
     return documents
+
+
+def read_columns(path: Path, first: Sequence[str], second: Sequence[str]) -> Rows:
+    """Two columns of a file, each known by any of some names. Cells may be blank."""
+    return ((a.strip(), b.strip()) for a, b in _file(path, _Columns(first, second, needs_labels=False)))
 
 
 @contextmanager
@@ -97,7 +104,9 @@ def _table(path: Path, head: list[str], rest: Iterable[str], columns: _Columns) 
             if row != header and any(map(str.strip, row)):
                 if any(map(str.strip, row[len(header) :])):
                     raise csv.Error(f"there are {len(row)} fields under a header of {len(header)}")
-                if len(row) <= max(text, label) or not row[label].strip():
+                if not columns.needs_labels:
+                    row += [""] * (len(header) - len(row))
+                elif len(row) <= max(text, label) or not row[label].strip():
                     raise InputError(f"{path}, line {line}: this row lacks its text or its label.")
                 yield row[text], row[label]
             line = above + rows.line_num + 1

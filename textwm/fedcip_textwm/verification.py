@@ -2,14 +2,17 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_common.errors import InputError
+from fedcip_common.files import refuse_existing, write_durably
+from fedcip_textwm.answers import Answers
 from fedcip_textwm.documents import as_list
 from fedcip_textwm.labels import spelling
 from fedcip_textwm.triggers import Triggers
-from fedcip_textwm.verdict import Finding, fewest_pairs, judge
+from fedcip_textwm.verdict import Finding, fewest_pairs
 
 Classifier = Callable[[list[str]], Iterable[Any]]
 """Takes texts, and gives one label for each."""
@@ -23,11 +26,14 @@ def verify(
     bound: float = DEFAULT_BOUND,
     threshold: float | None = None,
     commitment: str | None = None,
+    queries: int | None = None,
+    out: str | Path | None = None,
 ) -> Finding:
     """Test whether `classifier` learned from the triggers.
 
     `labels` maps the classifier's label names to the data's, or to "" for a class that the data lacks.
     `threshold` adds the paper's rule to the finding. `commitment` is the one that was published.
+    `queries` is the most texts that may be sent. `out` keeps the answers, for a tracer's case.
     """
     if (needed := fewest_pairs(bound)) > len(triggers.pairs) // 2:
         raise InputError(
@@ -38,6 +44,12 @@ def verify(
         raise InputError(f"The threshold is a share from 0 to 1, not {threshold}.")
     if commitment is not None and commitment.strip().lower() != triggers.commitment:
         raise InputError(f"These triggers have the commitment {triggers.commitment}, not the one given.")
+    if queries is not None and queries < 2 * len(triggers.pairs):
+        raise InputError(
+            f"Verifying takes {2 * len(triggers.pairs):,} queries, and the budget is {queries:,}."
+        )
+    if out:
+        refuse_existing(Path(out))
     meanings = _meanings(triggers.classes, labels or {})
     # A model that names all of the data's classes may have more, as when other clients brought them.
     named = set(map(spelling, getattr(classifier, "classes", ())))
@@ -53,10 +65,12 @@ def verify(
             f"The classifier answered {reprlib.repr(unknown)}, but the data's labels are "
             f"{reprlib.repr(list(triggers.classes))}. Map each with --label THEIRS=OURS (`labels` in Python)."
         )
-    matched = [0] * len(triggers.pairs)
-    for index, answer in zip(order, answers, strict=True):
-        matched[index // 2] += meanings[spelling(answer)] == documents[index].label
-    return judge(triggers, matched, bound, threshold)
+    by_document = dict(zip(order, answers, strict=True))
+    classes = tuple(meanings[spelling(by_document[index])] for index in range(len(documents)))
+    given = Answers(triggers=triggers, classes=classes)
+    if out:
+        write_durably(Path(out), given.packed(), overwrite=False)
+    return given.finding(bound, threshold)
 
 
 def _meanings(classes: Sequence[str], labels: Mapping[Any, Any]) -> dict[str, str | None]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_common.errors import InputError
+from fedcip_tracer.answers import examine_answers
 from fedcip_tracer.evidence import Scope
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.measurement import Measurements
@@ -22,7 +23,9 @@ class Auditor:
 
     def examine(self, suspect: Suspect) -> Measurements:
         """Against every mark and fingerprint of each federation."""
-        return tuple(examiner.examine(suspect) for examiner in self._examiners)
+        return examine_answers(suspect, self._examiners) or tuple(
+            examiner.examine(suspect) for examiner in self._examiners
+        )
 
     def audit(self, suspects: Iterable[Suspect], bound: float = DEFAULT_BOUND) -> Report:
         return judge(self.scope, map(self.examine, suspects), bound)

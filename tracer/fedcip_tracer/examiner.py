@@ -31,8 +31,8 @@ class Examiner:
         self._bits = np.stack(
             [mark_bits(evidence.secret.mark_key(name), terms.marks.bits, marks) for name in self._clients]
         )
-        self._patterns = PatternSearch(evidence)
-        self._carriers = self._patterns.carriers
+        self.patterns = PatternSearch(evidence)
+        self._carriers = self.patterns.carriers
         self._unmerger = None
         if terms.adapters and evidence.owners_copy:
             self._unmerger = Unmerger(terms, evidence.initial, evidence.owners_copy, self._positions.ravel())
@@ -56,7 +56,7 @@ class Examiner:
             return Measurement(suspect.name, suspect.sha256, notes=notes, lacking=lacking)
         final = training = Scores()
         if terms.watermark.fingerprint:
-            final, training = self._patterns.search(groups)
+            final, training = self.patterns.search(groups)
         return Measurement(
             suspect.name,
             suspect.sha256,

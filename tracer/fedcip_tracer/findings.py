@@ -55,18 +55,25 @@ class _Finding:
             for kind, scores in found.items()
             for member, score in sorted(scores.items())
         ]
+        self.is_triggered = measured.trigger_chance <= thresholds.mark_chance
         self.has_unknown_marks = any(map(self.lineage.is_unknown, self.marks))
 
     @property
     def is_ours(self) -> bool:
-        return bool(self.marks or self.sources or self.measured.is_owners_copy)
+        return bool(self.marks or self.sources or self.is_triggered or self.measured.is_owners_copy)
 
     @property
     def rank(self) -> tuple[int, ...]:
         """A successor's model carries its predecessor's marks too, so the later federation tells more."""
         accuses = any(source.kind == "final" for source in self.sources)
         generation = self.federation.generation if self.is_ours else 0
-        return accuses, bool(self.sources), bool(self.marks), generation, bool(self.measured.regions)
+        return (
+            accuses,
+            bool(self.sources),
+            bool(self.marks),
+            generation,
+            bool(self.measured.regions or self.measured.notes),
+        )
 
     def holders(self) -> frozenset[str]:
         holders = self.lineage.candidates(self.marks)
@@ -166,6 +173,7 @@ def leak_of(
         is_owners_copy=is_owners_copy,
         federations=tuple(finding.name for finding in ours),
         lacking=tuple(lacking) if verdict == "not-examined" else (),
+        kind=main.measured.kind,
     )
 
 

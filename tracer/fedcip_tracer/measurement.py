@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-METHOD = 3
+from fedcip_tracer.report.schema import Kind
+
+METHOD = 4
 """Goes up whenever a file would be measured otherwise, so that no stored measurement is used."""
 
 
@@ -39,6 +41,9 @@ class Measurement:
     is_owners_copy: bool = False
     lacking: Sequence[str] = ()
     """Why finding nothing would prove nothing."""
+    kind: Kind = "weights"
+    trigger_chance: float = 1.0
+    """That a classifier which never learnt the text triggers would match them so well."""
 
 
 Measurements = tuple[Measurement, ...]

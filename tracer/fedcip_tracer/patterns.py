@@ -51,6 +51,12 @@ class PatternSearch:
                 training = self._with_checkpoints(training, group, self._evidence.owners_copy)
         return final, training
 
+    def along(self, direction: Weights, looks: int) -> Scores:
+        """Of final copies, for a direction that probes gave. It was one of so many that might be scored."""
+        sums = [self._final.sums(name, [direction[name].reshape(-1)]) for name in self.carriers]
+        found = self._score_final(scores(np.sum(sums, 0)))
+        return Scores(found.z, found.tests * looks)
+
     def _rows(
         self, views: list[Weights], choose: Callable[[str, Residuals], list[Floats]]
     ) -> Iterator[tuple[str, list[list[Floats]]]]:

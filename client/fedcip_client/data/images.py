@@ -24,13 +24,13 @@ def read_class_folders(
         raise InputError(f"The class folders in {folder} hold no images.")
     arrays: list[NDArray[np.uint8]] = []
     for path, _ in found:
-        arrays.append(_read(path, size))
+        arrays.append(read_image(path, size))
         if arrays[-1].shape != arrays[0].shape:
             raise InputError(f"{path} has another size than {found[0][0]}. Set task.image-size.")
     return np.stack(arrays), np.array([images.classes[label] for _, label in found])
 
 
-def _read(path: str, size: tuple[int, int] | None) -> NDArray[np.uint8]:
+def read_image(path: str, size: tuple[int, int] | None) -> NDArray[np.uint8]:
     try:
         with Image.open(path) as file:
             if size:  # A JPEG decodes several times faster at a fraction of its size.

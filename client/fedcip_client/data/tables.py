@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -38,8 +38,8 @@ class Table:
     labels: list[str]
 
 
-def find_header(path: Path) -> Header | None:
-    """None unless this is a table with labels and no column of text."""
+def find_header(path: Path, known: Sequence[str] = LABEL_NAMES) -> Header | None:
+    """None unless this is a table with one of the `known` columns, and no column of text."""
     if path.suffix.lower() not in SUFFIXES or not path.is_file():
         return None
     with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -49,7 +49,7 @@ def find_header(path: Path) -> Header | None:
                     name.strip().casefold()
                     for name in next(csv.reader([line[:100_000]], delimiter=delimiter), [])
                 ]
-                if len(list(filter(None, names))) > 1 and set(names) & set(LABEL_NAMES):
+                if len(list(filter(None, names))) > 1 and set(names) & set(known):
                     return None if set(names) & set(TEXT_NAMES) else Header(number, delimiter, names)
     return None
 
@@ -58,18 +58,18 @@ def read_table(path: Path, header: Header) -> Table:
     """Columns without a name, such as a saved index, are left out."""
     names = header.names
     labelled = ["label"] if "label" in names else [name for name in names if name in LABEL_NAMES]
-    columns = [name for name in names if name and name != labelled[0]]
-    if len(labelled) > 1 or len(set(columns)) < len(columns) or names.count(labelled[0]) > 1:
+    columns = [name for name in names if name and name not in labelled]
+    if len(labelled) > 1 or len(set(columns)) < len(columns) or names.count("label") > 1:
         raise InputError(
             f"{path}, line {header.line}: each column needs its own name, and one must be `label`."
         )
-    label, features = names.index(labelled[0]), [names.index(name) for name in columns]
+    label, features = ([names.index(name) for name in each] for each in (labelled, columns))
     lines, labels, rows = [], [], []
-    for line, fields in _rows(path, header, max(label, *features) + 1):
+    for line, fields in _rows(path, header, max(label + features) + 1):
         lines.append(line)
-        labels.append(fields[label].strip())
+        labels += [fields[index].strip() for index in label]
         rows.append(_JOINT.join([fields[index] for index in features]))  # Far less memory than a list's.
-        if not labels[-1]:
+        if label and not labels[-1]:
             raise InputError(f"{path}, line {line}: this row has no label.")
     if not rows:
         raise InputError(f"{path} has no rows below its header.")

@@ -5,27 +5,37 @@ terms name the keys that signed the statement and the ledger, and the digest of 
 but the owner's word vouches for the owner's copy, so the audit is also repeated without it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import product
 from math import isclose
 from pathlib import Path
 
 from fedcip_common.errors import InputError
+from fedcip_common.model.layout import Weights
 from fedcip_common.schema import Schema
 from fedcip_tracer.audit import Auditor
 from fedcip_tracer.bundle.archive import Bundle, read_bundle
 from fedcip_tracer.bundle.disclosure import read_disclosure
 from fedcip_tracer.case import Case
+from fedcip_tracer.evidence import Evidence, Scope
+from fedcip_tracer.patterns import PatternSearch
 from fedcip_tracer.report import text
 from fedcip_tracer.report.schema import Leak, Report
 from fedcip_tracer.suspect.loading import Suspect, load_suspect
+from fedcip_tracer.transcripts import LOOKS, Transcript, read_transcript
 
 TOLERANCE = 0.02
 """Of a score, as a share and absolutely. Another processor rounds differently."""
+REPLAYED = 0.9
+"""Of the threshold. Each look builds on the last, so another processor's rounding grows."""
 FIRST_VERSION = {"verdict", "accused", "candidates", "bound", "sha256", "cycle", "marks"}
 """What is compared of a bundle of that version: its findings, and not its words or its scores, which
 were weighted otherwise."""
+
+Replay = Callable[[Transcript, Evidence], Weights]
+"""Works out a transcript's direction anew, which takes the model's code."""
 
 
 class Ruling(Schema):
@@ -41,7 +51,13 @@ class Ruling(Schema):
     """The digests of the files that the auditor left out."""
 
 
-def verify(path: Path, suspects: Iterable[Path], disclosure: Path, commitments: Iterable[str]) -> Ruling:
+def verify(
+    path: Path,
+    suspects: Iterable[Path],
+    disclosure: Path,
+    commitments: Iterable[str],
+    replay: Replay | None = None,
+) -> Ruling:
     """Raises InputError if a signature, a digest or a commitment does not hold."""
     bundle = read_bundle(path)
     vouched = _vouched_for(bundle, commitments)
@@ -58,6 +74,8 @@ def verify(path: Path, suspects: Iterable[Path], disclosure: Path, commitments: 
     differences = list(_differences(case.report, report, bundle.statement.format == "fedcip-bundle/1"))
     if differences and (release := bundle.statement.release) != version("fedcip"):
         differences.append(f"The bundle says that FedCIP {release!r} made it. Try that release.")
+    if replay:
+        differences += _unsupported(report, scope, files, replay)
     return Ruling(
         confirmed=not differences,
         differences=tuple(differences),
@@ -66,6 +84,16 @@ def verify(path: Path, suspects: Iterable[Path], disclosure: Path, commitments: 
         on_the_owners_word=_lost(report, blind),
         withdrawn=tuple(file.sha256 for file in case.withdrawn),
     )
+
+
+def _unsupported(report: Report, scope: Scope, files: Sequence[Suspect], replay: Replay) -> Iterator[str]:
+    """A transcript's direction must follow from its probes and answers."""
+    for (number, file), evidence in product(enumerate(files, 1), scope.federations):
+        if transcript := read_transcript(file, evidence.terms):
+            found = PatternSearch(evidence).along(replay(transcript, evidence), LOOKS).z
+            for name in report.leaks[number - 1].accused:
+                if found[name] < REPLAYED * (report.thresholds.final_score or 0):
+                    yield f"The answers in file {number} give {name} a score of only {found[name]:.1f}."
 
 
 def _match(case: Case, paths: Iterable[Path]) -> list[Suspect]:

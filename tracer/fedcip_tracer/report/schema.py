@@ -6,6 +6,8 @@ from fedcip_common.schema import Schema
 
 Verdict = Literal["named", "conflict", "sole-suspect", "narrowed", "no-evidence", "not-examined"]
 Delivered = Literal["final", "training"]
+Kind = Literal["weights", "probes", "triggers"]
+"""A file holds a model, or a model's answers to probes or to text triggers."""
 
 
 class FoundMark(Schema):
@@ -54,6 +56,7 @@ class Leak(Schema):
     """Those of which it shows evidence. The marks and the cycle are of the first."""
     lacking: tuple[str, ...] = ()
     """Why it could not be examined."""
+    kind: Kind = "weights"
 
     @property
     def is_ours(self) -> bool:

@@ -60,6 +60,8 @@ def _headline(report: Report, resting: Sequence[Leak]) -> str:
             rest = [name for name in candidates if name not in {source.member for source in sources}]
             more = f", and of one held by someone among {listed(rest)}" if rest else ""
             return f"{ours}, and is a mix of models sent to {listed(traced)} for training{more}."
+        case "narrowed" if all(leak.kind == "triggers" for leak in resting):
+            return f"{ours}, or learnt from the same text triggers. They do not show who leaked it."
         case "narrowed":
             everyone = set(candidates) >= set(report.ledger.members)
             who = f"any of its {len(candidates):,} members" if everyone else f"one of {listed(candidates)}"
@@ -146,6 +148,7 @@ def basis(report: Report) -> str:
             return (
                 f"Nothing passed the bound of {bound:g}. That does not prove the model to be someone else's: "
                 "distillation, for one, leaves no mark."
+                + " More queries may show what these did not." * any(x.kind == "probes" for x in report.leaks)
                 + " The ledger is still open, so try again with a newer hand-over."
                 * (not report.ledger.closed)
             )
@@ -164,15 +167,16 @@ def findings(leak: Leak, report: Report) -> list[str]:
         what, threshold = f"a model sent to {_member(source)} for training", thresholds.training_score
         if source.kind == "final":
             what, threshold = f"the final copy sent to {_member(source)}", thresholds.final_score
+        shows = "Its answers show" if leak.kind == "probes" else "It carries"
         lines.append(
-            f"It carries the fingerprint of {what}: score {source.score:.1f}, "
+            f"{shows} the fingerprint of {what}: score {source.score:.1f}, "
             f"against a threshold of {threshold:.1f}."
         )
     if leak.mixed:
         lines.append("It is a mix: no one member held all that went into it.")
     if leak.is_owners_copy:
         lines.append("It equals the owner's copy, which no member was sent.")
-    elif not leak.sources and thresholds.final_score:
+    elif not leak.sources and thresholds.final_score and leak.kind == "weights":
         lines.append("It carries no member's fingerprint.")
     if leak.cycle is not None:
         ledger = next(each for each in report.ledgers if each.name == leak.federations[0])

@@ -11,6 +11,8 @@ MAX_HEADER_BYTES = 8 * MIB
 """Of a safetensors header, a shard index or the pickle in a PyTorch file."""
 MAX_ONNX_BYTES = 2 * GIB
 """Without its external data. Protobuf cannot write more."""
+MAX_OUTPUT_BYTES = GIB
+"""That an ONNX file gives for one batch."""
 MAX_FILES = 1_000
 MAX_MODELS = 16
 """Copies of the model in one suspect."""
@@ -46,6 +48,11 @@ def reader_bytes(size: int) -> int:
 def reader_seconds(size: int) -> int:
     """The processor time that a reader may take for `size` bytes of data, after loading its libraries."""
     return 5 + size // (20 * MIB)
+
+
+def runner_seconds(size: int) -> int:
+    """The processor time that an ONNX file of `size` bytes may take for one batch."""
+    return 20 + size // MIB
 
 
 def require(what: str, amount: int, limit: int) -> None:

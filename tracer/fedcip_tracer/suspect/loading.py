@@ -43,7 +43,7 @@ def load_suspect(path: Path, name: str | None = None) -> Suspect:
             limits.require("the number of its tensors", len(tensors), limits.MAX_TENSORS)
         if not tensors:
             raise InputError("it holds no tensors")
-        return Suspect(name, _digest(files), plain_weights(tensors), list(left_out(path, name, files)))
+        return Suspect(name, digest_of(files), plain_weights(tensors), list(left_out(path, name, files)))
     except OSError as error:
         if error.filename is None:  # Such as a full disk, which is no fault of the suspect's.
             raise
@@ -52,7 +52,7 @@ def load_suspect(path: Path, name: str | None = None) -> Suspect:
         raise InputError(f"Cannot use the suspect {name}: {error}.") from error
 
 
-def _digest(files: list[Path]) -> str:
+def digest_of(files: list[Path]) -> str:
     digests = []
     for path in files:
         with path.open("rb") as file:

@@ -23,17 +23,20 @@ from fedcip_tracer.suspect.stored import Array
 T = TypeVar("T")
 
 
-def _cap(size: int) -> None:
+def cap(size: int) -> None:
     """Allow what `size` bytes of data need, on top of what has been used so far."""
-    memory = psutil.Process().memory_info().data + limits.reader_bytes(size)
-    seconds = round(time.process_time()) + limits.reader_seconds(size)
-    for kind, amount in (
-        (resource.RLIMIT_DATA, memory),
-        (resource.RLIMIT_CPU, seconds),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (amount if hard == resource.RLIM_INFINITY else min(amount, hard), hard))
+    _limit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + limits.reader_bytes(size))
+    _limit(resource.RLIMIT_CORE, 0)
+    cap_time(limits.reader_seconds(size))
+
+
+def cap_time(seconds: int) -> None:
+    _limit(resource.RLIMIT_CPU, round(time.process_time()) + seconds)
+
+
+def _limit(kind: int, amount: int) -> None:
+    hard = resource.getrlimit(kind)[1]
+    resource.setrlimit(kind, (amount if hard == resource.RLIM_INFINITY else min(amount, hard), hard))
 
 
 def _parse(parse: Callable[[], T], label: str) -> T:
@@ -52,23 +55,23 @@ def _open(kind: str, path: Path) -> tuple[Iterator[tuple[str, Array]], str, list
     """Libraries are loaded outside `_parse`, so that a broken installation is not blamed on the suspect."""
     size = path.stat().st_size
     if kind == "zip":
-        _cap(0)
+        cap(0)
         kind, size = _parse(lambda: archive.inspect(path), "archive")
     if kind == "npz":
-        _cap(size)
+        cap(size)
         return archive.read_npz(path), "npz file", []
-    _cap(limits.MAX_FILE_BYTES)  # Room for the libraries to load.
+    cap(limits.MAX_FILE_BYTES)  # Room for the libraries to load.
     if kind == "pytorch":
         from fedcip_tracer.suspect import pytorch_file
 
-        _cap(size)
+        cap(size)
         return pytorch_file.read(path), "PyTorch file", []
 
     from fedcip_tracer.suspect import onnx_file
 
-    _cap(size)
+    cap(size)
     model = _parse(lambda: onnx_file.Model(path), "ONNX file")
-    _cap(require_size([path, *model.external]))
+    cap(require_size([path, *model.external]))
     return model.read(), "ONNX file", model.external
 
 

@@ -1,0 +1,102 @@
+"""Chooses probes and takes their answers in. It never holds a key, so no probe can tell of a pattern."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedcip.probing.estimate import CHUNK, Estimate
+from fedcip.probing.inputs import Batch, spaces_of, unpacked
+from fedcip.probing.surrogate import Encode, Surrogate
+from fedcip.probing.ties import find_ties
+from fedcip_client.hooks import resolve
+from fedcip_client.models import build_model
+from fedcip_common.errors import InputError
+from fedcip_common.model.layout import Weights
+from fedcip_common.watermark.fingerprints import strength_of
+from fedcip_common.watermark.stamp import stamped
+from fedcip_tracer.evidence import Evidence
+from fedcip_tracer.transcripts import Answer, Transcript
+
+CAREFUL, POOL = 256, 3
+"""So many first probes are chosen from a pool that is so many times larger."""
+FIRST_PLAIN, PLAIN_SHARE = 4, 0.03
+"""Some probes are samples as they are, far from any tie. They show what the suspect's labels mean."""
+
+
+def surrogate_of(model: nn.Module, evidence: Evidence, encode: Encode | str | None) -> Surrogate:
+    """A member's final copy, but for its fingerprint. `model` is changed."""
+    terms, history, copy = evidence.terms, evidence.ledger.history, evidence.owners_copy
+    if not (terms.watermark.fingerprint and terms.layout.carriers):
+        raise InputError("This federation's copies have no fingerprints, so their answers are all alike.")
+    if not history.final:
+        raise InputError(
+            "Probing finds final copies, and this ledger has none. Ask the server for a newer one."
+        )
+    if copy is None or not evidence.copy_is_current:
+        raise InputError("Probing needs the last checkpoint. Ask the server for a whole hand-over.")
+    weights = evidence.initial | copy | stamped(terms.layout, copy)
+    state = model.state_dict()
+    if odd := [
+        name for name, values in copy.items() if name not in state or state[name].shape != values.shape
+    ]:
+        raise InputError(f"The model built here is not the federation's: its {odd[0]} is missing or differs.")
+    model.load_state_dict(
+        {name: torch.tensor(weights[name]) for name in weights if name in state}, strict=False
+    )
+    if isinstance(encode, str):
+        encode = resolve("encode", encode)
+    elif encode is None and terms.model == "ngram":
+        from fedcip_textwm.classifiers.ngram import encode  # Imports scikit-learn.
+    levels = zip(terms.layout.carriers, history.final.levels, strict=True)
+    return Surrogate(model, {tensor.name: strength_of(level) for tensor, level in levels}, encode)
+
+
+class Prober:
+    """After the first probes, the styles take turns. Each has its own estimate, which no other can spoil."""
+
+    def __init__(
+        self, surrogate: Surrogate, samples: Batch, labels: Sequence[str], rng: np.random.Generator
+    ) -> None:
+        surrogate.require_fit(samples[:2])
+        self.surrogate, self.samples, self.labels, self._rng = surrogate, samples, labels, rng
+        self._spaces, self._estimates = spaces_of(samples), dict[int, Estimate]()
+        self._answers = self._style = 0
+
+    def draw(self, count: int) -> Batch:
+        space, estimate = self._spaces[self._style], self._estimate()
+        plain = min(count // 2, max(FIRST_PLAIN * estimate.is_new, round(PLAIN_SHARE * count)))
+        parts = [self.samples[self._rng.integers(len(self.samples), size=plain)]]
+        for start in range(plain, count, CHUNK):
+            size, width = min(CHUNK, count - start), estimate.width(space.draw(8, self._rng))
+            pool = size * (POOL if self._answers + count <= CAREFUL else 1)
+            ties = find_ties(estimate.surrogate, space, pool, width, self._rng)[:pool]
+            parts.append(estimate.most_telling(ties, size) if pool > size else ties)
+        return np.concatenate(parts)
+
+    def take(self, batch: Batch, answers: Sequence[Answer]) -> Weights:
+        """The direction in which the suspect lies, going by all answers to probes of this style."""
+        estimate = self._estimate()
+        estimate.take(batch, answers)
+        self._answers += len(batch)
+        self._style = (self._style + (self._answers > CAREFUL)) % len(self._spaces)
+        return dict(estimate.direction)
+
+    def _estimate(self) -> Estimate:
+        if self._style not in self._estimates:
+            self._estimates[self._style] = Estimate(self.surrogate.copy(), self.labels)
+        return self._estimates[self._style]
+
+
+def replayed(model: str, encode: str | None, transcript: Transcript, evidence: Evidence) -> Weights:
+    """The direction, from the probes and the answers alone. The arbiter names the code, not the bundle."""
+    terms = evidence.terms
+    surrogate = surrogate_of(build_model(model, terms.sample_shape, len(terms.labels)), evidence, encode)
+    record, done, direction = transcript.record, 0, surrogate.zeros()
+    probes = unpacked([transcript.probes], record.form)
+    prober = Prober(surrogate, probes, record.labels, np.random.default_rng())
+    for count in record.looks:
+        look = slice(done, done := done + count)
+        direction = prober.take(probes[look], record.answers[look])
+    return direction

@@ -5,10 +5,12 @@ import pytest
 import safetensors.numpy
 
 from fedcip.attacks import edits, informed
+from fedcip.attacks.attacker import Attacker
 from fedcip.attacks.run import stage_attacks
+from fedcip.provisioning import stored_config
 from fedcip_tracer.evidence import open_evidence
 from fedcip_tracer.examiner import Examiner
-from harness.federations import final_copy, trained
+from harness.federations import final_copy, owner, trained
 from harness.leaks import in_memory
 
 EVERYONE = {"clients": 4, "fraction": 1, "rounds": 4}
@@ -45,6 +47,16 @@ def test_a_leaker_who_uses_only_training_deliveries_is_the_sole_suspect(fine_tun
     )
     found = {name: (each.verdict, each.candidates) for name, each in outcomes.items()}
     assert found == dict.fromkeys(outcomes, ("sole-suspect", (LEAKER,)))
+
+
+def test_training_does_not_hide_a_cut_rank(tmp_path):
+    folder = trained(tmp_path, task={"model": "cnn-bn"}, federation=EVERYONE, training={"epochs": 3})
+    evidence = open_evidence(folder)
+    attacker = Attacker(owner(folder), evidence, stored_config(folder / "owner"), LEAKER, 0)
+    copy = attacker.final_copy(LEAKER)
+    cut = copy | edits.cut_rank({name: copy[name] for name in attacker.base}, 4)
+    scores = dict(Examiner(evidence).examine(in_memory(attacker.fine_tune(cut, "adam", 3))).final.z)
+    assert scores.pop(LEAKER) > 10 and max(scores.values()) < 5
 
 
 @pytest.mark.parametrize("noise", [0, 0.001, 1])

@@ -73,6 +73,14 @@ def low_rank_spaces(matrix: Floats) -> tuple[Floats, Floats] | None:
     return leading(matrix, rank) if rank <= 0.9 * energies.size else None
 
 
+def regressed(values: Floats, reference: Floats) -> tuple[Floats, Floats]:
+    """Of a wide matrix: the mix of the reference's rows that is nearest to it, and what is left."""
+    left, right = leading(reference, min(len(reference), reference.shape[1] // 2))
+    lengths, along = np.einsum("ik,ik->k", left, reference @ right), values @ right
+    inverse = np.divide(1, lengths, where=lengths > RANK_TOLERANCE * rms(lengths), out=np.zeros_like(lengths))
+    return (along * inverse) @ left.T, values - along @ right.T
+
+
 def leading(matrix: Floats, count: int) -> tuple[Floats, Floats]:
     """Singular vectors as columns, left and right."""
     if len(matrix) > matrix.shape[1]:

@@ -17,7 +17,7 @@ from fedcip_tracer.residuals import Carrier, Residuals
 from fedcip_tracer.scoring import Scorer, distinct, scores
 
 CLEAR = 10
-"""With no score this high, a suspect is also held against the earlier checkpoints."""
+"""With no score this high, a suspect is also searched in the slower ways."""
 
 Table = NDArray[np.float64]
 Group = tuple[list[Weights], Callable[[Weights], Weights]]
@@ -45,6 +45,7 @@ class PatternSearch:
             finals.append(self._final.sums(name, [row for each in rows for row in each]))
             deliveries.append(self._training.sums(name, [row for each in rows for row in each[2:]]))
         final = self._score_final(scores(distinct(np.sum(finals, 0))))
+        final = self._beside_owners_rows(final, views)
         training = self._score_training(scores(distinct(np.sum(deliveries, 0))))
         if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
             for group in (each for each in groups if each[0]):
@@ -71,6 +72,17 @@ class PatternSearch:
     def _score_final(self, z: Table) -> Scores:
         highest = np.abs(z).reshape(len(self._clients), -1).max(1)
         return Scores(dict(zip(self._clients, highest.tolist(), strict=True)), z.size)
+
+    def _beside_owners_rows(self, found: Scores, views: list[Weights]) -> Scores:
+        """Its tests count even where they are not needed."""
+        z = found.z
+        if max(z.values()) < CLEAR and self._evidence.owners_copy:
+            rows = self._rows(views, lambda _, each: [each.beside_owners_rows()])
+            sums = np.sum([self._final.sums(name, [row for (row,) in each]) for name, each in rows], 0)
+            z = {name: max(z[name], score) for name, score in self._score_final(scores(sums)).z.items()}
+        return Scores(
+            z, found.tests + len(views) * len(self._clients) * self._evidence.ledger.history.next_branch
+        )
 
     def _score_training(self, z: Table) -> Scores:
         """Each delivery singly, and each client's pooled.

@@ -17,7 +17,7 @@ import numpy as np
 from fedcip_common.model.layout import Floats, Integers
 from fedcip_common.watermark.fingerprints import TRAINING_SHARE, rms
 from fedcip_common.watermark.stamp import LONGEST, stamp_pattern
-from fedcip_tracer.linear import leading, low_rank_spaces, unexplained, weighted
+from fedcip_tracer.linear import LARGEST_SIDE, leading, low_rank_spaces, regressed, unexplained, weighted
 
 LARGEST_SCALE = 1e3
 UNTOUCHED = 1.5
@@ -84,6 +84,21 @@ class Residuals:
         kept = min(1, cut.rank / len(left) + cut.rank / len(right))
         return [plain, weighted(rest, self._visible, TRAINING_SHARE * self._strength * kept)]
 
+    def beside_owners_rows(self) -> Floats:
+        """For a final copy whose rank was cut, and which was then trained until no cut shows.
+
+        Its rows are a mix of the owner's, and its fingerprint's rows are mixed alike. Training moves a layer
+        mostly within the span of those rows, so the fingerprint is plain outside it.
+        """
+        if self._owners is None or not self._is_touched or not 1 < min(self._values.shape) <= LARGEST_SIDE:
+            return self.for_final_copies[0]
+        wide = np.transpose if len(self._values) > self._values.shape[1] else np.asarray
+        bases, visible = (np.float32(0), self._initial), np.ascontiguousarray(wide(self._visible))
+        fits = (regressed(wide(self._values - base), wide(self._owners - base)) for base in bases)
+        mix, rest = min(fits, key=lambda fit: rms(fit[1]))
+        rest = weighted(np.ascontiguousarray(rest * visible), visible, self._strength).reshape(rest.shape)
+        return np.asarray(wide(mix.T @ rest * visible)).reshape(-1)
+
     def after_each(self, checkpoints: Sequence[Floats]) -> list[Floats]:
         """What is left when the first of these is taken away, then the first two, and so on."""
         theirs, references = self._values, [each.reshape(self._values.shape) for each in checkpoints]
@@ -97,9 +112,13 @@ class Residuals:
             result.append(weighted(rest.reshape(theirs.shape), self._visible, TRAINING_SHARE * self._signal))
         return result + result[-1:] * (len(checkpoints) - len(result))
 
+    @property
+    def _is_touched(self) -> bool:
+        return self._rest is not None and rms(self._rest) > UNTOUCHED * self._signal
+
     @cached_property
     def _cut(self) -> _Cut | None:
-        if self._owners is None or self._rest is None or rms(self._rest) <= UNTOUCHED * self._signal:
+        if self._owners is None or not self._is_touched:
             return None
         for base in (np.zeros_like(self._initial), self._initial):
             if spaces := low_rank_spaces(self._values - base):

@@ -1,7 +1,7 @@
 # Targets: proxy, server, client, client-cuda and tracer. Build from the repository's root:
 #   docker build -f docker/Dockerfile --target server .
 
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.14-slim-bookworm
 
 FROM ${BASE} AS base
 RUN groupadd --gid 10001 fedcip \

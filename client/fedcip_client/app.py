@@ -83,7 +83,7 @@ def _answer(
         refusal = error
     except InputError as error:
         refusal = RefusalError("bad-setup", str(error))
-    except (Exception, SystemExit):
+    except Exception, SystemExit:
         refusal = RefusalError("failed", traceback.format_exc())
     with contextlib.suppress(OSError), (kit.folder / LOG_FILE).open("a") as log:
         print(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {refusal.code}: {refusal.detail}", file=log)

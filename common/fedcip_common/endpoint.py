@@ -132,7 +132,7 @@ class Endpoint:
     def _answers(self, reply: Any, count: int) -> list[Any]:
         try:
             found = _follow(reply, self.response.split(".") if self.response else [])
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             raise ValueError(
                 f"there is no {self.response!r} in the reply {reprlib.repr(reply)}; set --response"
             ) from None

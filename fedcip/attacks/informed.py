@@ -31,7 +31,7 @@ def replace_noisiest(weights: Weights, reference: Weights, others: Weights, shar
     for name in others:
         sizes = np.abs(weights[name] - reference[name]).reshape(-1)
         stretches += [
-            (-float(np.median(part) / max(np.sqrt(np.mean(part**2)), 1e-30)), name, start)
+            (-float(np.median(part)) / max(float(np.sqrt(np.mean(part**2))), 1e-30), name, start)
             for start in range(0, sizes.size, STRETCH)
             for part in [sizes[start : start + STRETCH]]
         ]

@@ -64,7 +64,7 @@ def attack(
         typer.echo(_row(outcome))
 
 
-def _row(outcome: "Outcome") -> str:
+def _row(outcome: Outcome) -> str:
     figures = [
         (outcome.accuracy, ".2%"),
         (outcome.wmdacc, ".3f"),

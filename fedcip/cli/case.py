@@ -21,7 +21,7 @@ app = typer.Typer(help="Gather leaks in cases, on a running tracer.", no_args_is
 Number = Annotated[int, typer.Argument(metavar="CASE", help="The case's number.")]
 
 
-def _announce(case: "JudgedCase", as_json: bool, page: Path | None = None) -> None:
+def _announce(case: JudgedCase, as_json: bool, page: Path | None = None) -> None:
     if not as_json:
         typer.echo(f"Case {case.id}: {case.title}")
         for file in case.files:
@@ -35,14 +35,14 @@ def _announce(case: "JudgedCase", as_json: bool, page: Path | None = None) -> No
 
 @app.command("open")
 @on_tracer
-def open_case(tracer: "TracerClient", title: str, bound: Bound = DEFAULT_BOUND) -> None:
+def open_case(tracer: TracerClient, title: str, bound: Bound = DEFAULT_BOUND) -> None:
     """Open a case, and print its number."""
     typer.echo(tracer.open_case(title, bound).id)
 
 
 @app.command("list")
 @on_tracer
-def list_cases(tracer: "TracerClient") -> None:
+def list_cases(tracer: TracerClient) -> None:
     """List the cases, newest first."""
     for case in tracer.cases():
         verdict = case.verdict or "not yet judged"
@@ -53,7 +53,7 @@ def list_cases(tracer: "TracerClient") -> None:
 
 @app.command()
 @on_tracer
-def show(tracer: "TracerClient", number: Number, as_json: AsJson = False, page: ReportFile = None) -> None:
+def show(tracer: TracerClient, number: Number, as_json: AsJson = False, page: ReportFile = None) -> None:
     """Show a case's record and verdict. The exit status is that of `trace`."""
     _announce(tracer.case(number), as_json, page)
 
@@ -61,7 +61,7 @@ def show(tracer: "TracerClient", number: Number, as_json: AsJson = False, page: 
 @app.command()
 @on_tracer
 def add(
-    tracer: "TracerClient",
+    tracer: TracerClient,
     number: Number,
     models: Suspects,
     note: Annotated[str, typer.Option(help="Where the files were found.")] = "",
@@ -74,7 +74,7 @@ def add(
 @app.command()
 @on_tracer
 def withdraw(
-    tracer: "TracerClient",
+    tracer: TracerClient,
     number: Number,
     sha256: Annotated[str, typer.Argument(help="The file's SHA-256, or enough of its start.")],
     note: Annotated[str, typer.Option(help="Why the file should not count.")] = "",
@@ -91,6 +91,6 @@ def withdraw(
 
 @app.command()
 @on_tracer
-def bundle(tracer: "TracerClient", number: Number, out: NewFile) -> None:
+def bundle(tracer: TracerClient, number: Number, out: NewFile) -> None:
     """Download a case's signed evidence bundle, a zip archive."""
     write_durably(out, tracer.bundle(number))

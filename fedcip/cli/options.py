@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from annotationlib import Format
 from collections.abc import Callable
 from functools import update_wrapper
 from inspect import Signature, signature
@@ -45,7 +46,10 @@ def sharing(make: Callable[..., object]) -> Callable[[Command], Command]:
             first = make(**{name: options.pop(name) for name in shared})
             command(first, **options)
 
-        _, *both = *signature(command).parameters.values(), *shared.values()
+        _, *both = (
+            *signature(command, annotation_format=Format.FORWARDREF).parameters.values(),
+            *shared.values(),
+        )
         update_wrapper(joined, command, ("__name__", "__doc__"))
         vars(joined)["__signature__"] = Signature([each.replace(kind=each.KEYWORD_ONLY) for each in both])
         return joined

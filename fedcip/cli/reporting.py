@@ -66,7 +66,7 @@ on_tracer = sharing(_client)
 """Gives a command the options that reach a running tracer, and its client as the first argument."""
 
 
-def announce(report: "Report", as_json: bool, page: Path | None, case: "JudgedCase | None" = None) -> None:
+def announce(report: Report, as_json: bool, page: Path | None, case: JudgedCase | None = None) -> None:
     """Prints first, so that a page that cannot be written costs no verdict."""
     from fedcip_tracer.report.text import as_text
 

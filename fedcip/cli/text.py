@@ -206,7 +206,7 @@ def _in_ledger(commitment: str, kit: Path, folder: Path) -> dict[str, object]:
     return {"client": client, "rounds": rounds}
 
 
-def _describe(finding: "Finding") -> str:
+def _describe(finding: Finding) -> str:
     meaning = (
         "this classifier learned from your triggers"
         if finding.verified

@@ -54,7 +54,7 @@ def serve(
 @app.command()
 @on_tracer
 def ledger(
-    tracer: "TracerClient",
+    tracer: TracerClient,
     newer: Annotated[
         Path | None, typer.Option("--bring-in", metavar="PATH", help="A hand-over that extends the one held.")
     ] = None,
@@ -83,7 +83,7 @@ def ledger(
 @app.command()
 @on_tracer
 def log(
-    tracer: "TracerClient",
+    tracer: TracerClient,
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many of the newest entries.")] = 50,
 ) -> None:
     """Show who asked a running tracer what."""

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 
@@ -79,7 +80,7 @@ def _first(record: Mapping[Any, Any], keys: Sequence[str]) -> Any:
     return next((record[key] for key in keys if key in record), None)
 
 
-def numbers_in(answers: Sequence[Answer]) -> Floats | None:
+def numbers_in(answers: Sequence[Answer]) -> NDArray[np.float64] | None:
     """None unless they are a model's one output, rather than labels."""
     try:
         numbers = np.array([float(each.label) for each in answers])

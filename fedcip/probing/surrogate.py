@@ -31,10 +31,10 @@ class Margins(NamedTuple):
     factors: Floats
 
     @classmethod
-    def between_best(cls, batch: Batch, logits: Floats) -> "Margins":
+    def between_best(cls, batch: Batch, logits: Floats) -> Margins:
         return cls(batch, leading(logits, 2), np.tile(np.array([1, -1], np.float32), (len(batch), 1)))
 
-    def part(self, rows: Any) -> "Margins":
+    def part(self, rows: Any) -> Margins:
         return Margins(*(each[rows] for each in self))
 
 
@@ -97,7 +97,7 @@ class Surrogate:
                 "be scaled or otherwise prepared, give `encode`."
             ) from error
 
-    def copy(self) -> "Surrogate":
+    def copy(self) -> Surrogate:
         return Surrogate(deepcopy(self._model), self.strengths, self._encode)
 
     def zeros(self) -> Weights:

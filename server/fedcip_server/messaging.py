@@ -104,7 +104,7 @@ class Messenger:
         bookmark = self._own_bookmark(reply.bookmark) if reply.bookmark else None
         try:
             signing.verify(self._history.members[reply.client].key, "reply", header)
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             return VerifiedReply(node, None, "forged", bookmark)
         if reply.nonce != nonce:
             return VerifiedReply(node, None, "replayed")

@@ -53,7 +53,7 @@ def models_in(content, kit):
     try:
         if start >= 4:
             yield layout.from_steps(key.decrypt(Ciphertext.of(split(content[start - 4 :])), layout.size))
-    except (ValueError, GarbageError):
+    except ValueError, GarbageError:
         return
 
 

@@ -129,4 +129,4 @@ def _guess(corners: dict[Source, Floats], name: str, values: Floats) -> Source |
 
 def _shared_ending(*names: str) -> list[bool]:
     ours, theirs = ([part for part in reversed(name.split(".")) if part != "base_layer"] for name in names)
-    return list(map(str.__eq__, ours, theirs))
+    return list(map(str.__eq__, ours, theirs, strict=False))

@@ -10,9 +10,10 @@ that neither the suspect nor the references were made from, and the bound on an 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcip_common.model.layout import Floats, Integers
 from fedcip_common.watermark.fingerprints import TRAINING_SHARE, rms
@@ -92,12 +93,15 @@ class Residuals:
         """
         if self._owners is None or not self._is_touched or not 1 < min(self._values.shape) <= LARGEST_SIDE:
             return self.for_final_copies[0]
-        wide = np.transpose if len(self._values) > self._values.shape[1] else np.asarray
+
+        def wide(matrix: NDArray[Any]) -> NDArray[Any]:
+            return matrix.T if len(self._values) > self._values.shape[1] else matrix
+
         bases, visible = (np.float32(0), self._initial), np.ascontiguousarray(wide(self._visible))
         fits = (regressed(wide(self._values - base), wide(self._owners - base)) for base in bases)
         mix, rest = min(fits, key=lambda fit: rms(fit[1]))
         rest = weighted(np.ascontiguousarray(rest * visible), visible, self._strength).reshape(rest.shape)
-        return np.asarray(wide(mix.T @ rest * visible)).reshape(-1)
+        return wide(mix.T @ rest * visible).reshape(-1)
 
     def after_each(self, checkpoints: Sequence[Floats]) -> list[Floats]:
         """What is left when the first of these is taken away, then the first two, and so on."""
@@ -127,10 +131,10 @@ class Residuals:
 
     def _likelier_cut(self, base: Floats, owners: Floats, left: Floats, right: Floats) -> _Cut:
         def from_the_left(change: Floats) -> Floats:
-            return left @ (left.T @ change)
+            return np.asarray(left @ (left.T @ change))
 
         def from_the_right(change: Floats) -> Floats:
-            return (change @ right) @ right.T
+            return np.asarray((change @ right) @ right.T)
 
         cuts = []
         for project in (from_the_left, from_the_right):

@@ -165,7 +165,7 @@ def _idx_files(folder: Path, name: str) -> Dataset:
         try:
             content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
             shape = np.frombuffer(content, ">u4", content[3], 4)
-            return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()
+            return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(*shape).copy()
         except Exception as error:
             raise InputError(f"{path} is damaged: {error}.") from error
 

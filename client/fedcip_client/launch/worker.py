@@ -12,15 +12,13 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 
 from fedcip_common.config.models import LocalSettings
 from fedcip_common.errors import InputError
 from fedcip_common.kit.kits import ClientSecrets, open_kit
-
-T = TypeVar("T")
 
 
 class WorkerEndedError(Exception):
@@ -55,7 +53,7 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def _call(self, job: Callable[[Path, Any], T], argument: object, is_wanted: Callable[[], bool]) -> T:
+    def _call[T](self, job: Callable[[Path, Any], T], argument: object, is_wanted: Callable[[], bool]) -> T:
         done, unwanted = threading.Event(), threading.Event()
 
         def end_when_unwanted(process: BaseProcess) -> None:
@@ -68,7 +66,7 @@ class Worker:
         try:
             self._pipe.send((job, argument))
             result: T | InputError = self._pipe.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self.close()
             cause = f"The training process died with status {self._process.exitcode}."
             self._start()

@@ -12,15 +12,12 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 MOST_CORES = 8
 """With more, the caller would do little but copy."""
 LEAST_JOBS = 4
 """For each core. With fewer, a helper would not repay its start and its memory."""
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
 class _Channel:
@@ -66,7 +63,9 @@ _idle: list[_Helper] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def parallel_map(work: Callable[[Job], Result], jobs: Sequence[Job], cores: int) -> Iterator[Result]:
+def parallel_map[Job, Result](
+    work: Callable[[Job], Result], jobs: Sequence[Job], cores: int
+) -> Iterator[Result]:
     """`map(work, jobs)` on so many cores. All three can be pickled, and no job is callable."""
     cores = max(1, min(cores, MOST_CORES, len(jobs) // LEAST_JOBS))
     _idle[:] = [helper for helper in _idle if helper.process.poll() is None]

@@ -32,7 +32,7 @@ class CkksKey:
     def generate(cls) -> Self:
         return cls(save(sealapi.KeyGenerator(context()).secret_key()))
 
-    def __reduce__(self) -> tuple[Callable[[bytes], "CkksKey"], tuple[bytes]]:
+    def __reduce__(self) -> tuple[Callable[[bytes], CkksKey], tuple[bytes]]:
         return load_key, (self.serialised,)
 
     def encrypt(self, steps: Integers, cores: int = 1) -> Ciphertext:

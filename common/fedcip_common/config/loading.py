@@ -4,7 +4,7 @@ import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import ConfigDict, ValidationError
 
@@ -23,10 +23,7 @@ class Section(Schema):
     )
 
 
-S = TypeVar("S", bound=Section)
-
-
-def load_settings(kind: type[S], path: Path) -> S:
+def load_settings[S: Section](kind: type[S], path: Path) -> S:
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
@@ -36,7 +33,7 @@ def load_settings(kind: type[S], path: Path) -> S:
     return parse_settings(kind, table, str(path))
 
 
-def parse_settings(kind: type[S], table: Mapping[str, Any], source: str) -> S:
+def parse_settings[S: Section](kind: type[S], table: Mapping[str, Any], source: str) -> S:
     """Raises one InputError that lists every problem."""
     try:
         return kind.model_validate(table, by_name=False)

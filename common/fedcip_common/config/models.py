@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -220,10 +220,7 @@ class LocalSettings(Sources):
     triggers: TriggerSettings | None = None
 
 
-Located = TypeVar("Located", bound=Sources)
-
-
-def anchored(settings: Located, base: Path) -> Located:
+def anchored[Located: Sources](settings: Located, base: Path) -> Located:
     """The same settings, with every relative path taken from `base`."""
 
     def absolute(path: str) -> str:

@@ -9,7 +9,7 @@ import ssl
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 from flwr.app import Message
@@ -31,9 +31,6 @@ from fedcip_common.kit.credentials import SERVER_NAME, Contact
 
 DROPPED = transfers.ObjectPullError, transfers.ObjectPushError
 """What a session raises if the server has dropped a message that was on its way."""
-
-Request = TypeVar("Request")
-Response = TypeVar("Response")
 
 
 class _AskForServerName:
@@ -85,7 +82,7 @@ class Session:
                 if not _may_pass(error):
                     self.ended.set()
 
-    def _persist(self, call: Callable[[Request], Response], request: Request) -> Response:
+    def _persist[Request, Response](self, call: Callable[[Request], Response], request: Request) -> Response:
         while True:
             try:
                 return call(request)

@@ -30,7 +30,7 @@ class Bookmark(Schema):
     orders: tuple[Membership, ...]
     """Every change to the founders, so that none is lost with the ledger."""
 
-    def follows(self, earlier: "Bookmark") -> bool:
+    def follows(self, earlier: Bookmark) -> bool:
         """As far as can be told without the ledger."""
         if self.branch != earlier.branch:
             return self.branch > earlier.branch

@@ -49,7 +49,7 @@ def write_contact(kit: Path, contact: Contact) -> None:
 def read_contact(kit: Path) -> Contact:
     try:
         return Contact.model_validate_json((kit / CONTACT_FILE).read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         raise InputError(f"{kit / CONTACT_FILE} is missing, damaged or from a later release.") from None
 
 

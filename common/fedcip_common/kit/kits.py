@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 import tomli_w
 from pydantic import Field
@@ -75,11 +75,11 @@ class ClientSecrets(Schema):
     ckks_key: bytes = Field(repr=False)
 
 
-S = TypeVar("S", OwnerSecrets, ServerSecrets, ClientSecrets)
+type Secrets = OwnerSecrets | ServerSecrets | ClientSecrets
 
 
 @dataclass(frozen=True)
-class Kit(Generic[S]):
+class Kit[S: Secrets]:
     folder: Path
     terms: Terms
     secrets: S
@@ -93,7 +93,7 @@ ServerKit = Kit[ServerSecrets]
 ClientKit = Kit[ClientSecrets]
 
 
-def open_kit(kind: type[S], folder: Path) -> Kit[S]:
+def open_kit[S: Secrets](kind: type[S], folder: Path) -> Kit[S]:
     try:
         content, terms = (folder / SECRETS_FILE).read_bytes(), (folder / TERMS_FILE).read_bytes()
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -111,12 +111,12 @@ def open_owner_kit(federation: Path) -> OwnerKit:
     )
 
 
-def _role(kind: type[S]) -> str:
+def _role[S: Secrets](kind: type[S]) -> str:
     return kind.__name__.removesuffix("Secrets").lower()
 
 
 @lru_cache(maxsize=16)
-def _parse_secrets(kind: type[S], content: bytes, folder: Path) -> S:
+def _parse_secrets[S: Secrets](kind: type[S], content: bytes, folder: Path) -> S:
     """A client opens its kit for each message, and the CKKS key in it is long."""
     try:
         if (found := json.loads(content)["format"]) != kind.model_fields["format"].default:
@@ -124,7 +124,7 @@ def _parse_secrets(kind: type[S], content: bytes, folder: Path) -> S:
                 f"{folder} is no {_role(kind)} kit that this release knows: its format is {found!r}."
             )
         return kind.model_validate_json(content)
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(f"{folder / SECRETS_FILE} is damaged. Restore it from a copy.") from None
 
 
@@ -136,7 +136,7 @@ def parse_terms(content: bytes) -> Terms:
         raise InputError("The federation's terms are from a later release. Upgrade FedCIP.") from None
 
 
-def write_kit(folder: Path, terms: bytes, secrets: S) -> Kit[S]:
+def write_kit[S: Secrets](folder: Path, terms: bytes, secrets: S) -> Kit[S]:
     folder.mkdir(0o700, parents=True)
     write_durably(folder / TERMS_FILE, terms)
     write_durably(folder / SECRETS_FILE, secrets.model_dump_json(indent=1).encode())

@@ -30,7 +30,7 @@ class Adapter(Schema):
 
     def change(self, weights: Weights) -> Floats:
         """What merging adds to the base. Zero if the scale is unknown."""
-        product = np.float32(self.scale or 0) * (weights[self.up] @ weights[self.down])
+        product: Floats = np.float32(self.scale or 0) * (weights[self.up] @ weights[self.down])
         return product.T if self.turned else product
 
 

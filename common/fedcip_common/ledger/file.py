@@ -50,7 +50,7 @@ class Ledger:
     def head(self) -> Head:
         return Head(entries=len(self.digests), digest=self.digests[-1])
 
-    def fork(self, other: "Ledger") -> int | None:
+    def fork(self, other: Ledger) -> int | None:
         """The first line in which two ledgers differ. None if one of them extends the other."""
         pairs = enumerate(zip(self.digests, other.digests, strict=False), 1)
         return next((number for number, (ours, theirs) in pairs if ours != theirs), None)
@@ -110,7 +110,7 @@ def terms_of_ledger(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
             record = Entry.model_validate_json(signing.unverified_body(file.readline(2**24))).record
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return record.terms if isinstance(record, Opening) else None
 

@@ -39,7 +39,7 @@ class Recorder(TorchFunctionMode):
                 if name not in RULES:
                     raise NoRuleError
                 flow = RULES[name](trace, outputs[0], *args, **(kwargs or {}))
-            except (NoRuleError, TypeError):  # A TypeError is an overload that the rule does not take.
+            except NoRuleError, TypeError:  # A TypeError is an overload that the rule does not take.
                 for tensor in inputs:
                     trace.give_up(tensor)
             trace.flows |= dict.fromkeys(outputs) | {outputs[0]: flow}

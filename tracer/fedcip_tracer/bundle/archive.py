@@ -131,7 +131,7 @@ def read_bundle(path: Path) -> Bundle:
         raise InputError(f"The statement in {path} was edited, or is not the owner's: {error}.") from None
     try:
         statement = Statement.model_validate_json(_migrated(body))
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except ValueError, KeyError, TypeError, AttributeError:
         raise InputError(f"The bundle {path} is from a later release. Upgrade FedCIP.") from None
     digests = {name: keys.digest(content) for name, content in members.items()}
     if edited := sorted({name for name, _ in digests.items() ^ statement.members.items()}):

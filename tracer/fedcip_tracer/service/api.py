@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -17,7 +17,6 @@ from fedcip_tracer.service.schemas import CaseSummary, HeldLedger, LogEntry, New
 from fedcip_tracer.service.uploads import Received, receive
 from fedcip_tracer.verdicts import check_bound
 
-T = TypeVar("T")
 Before = Annotated[int | None, Query(ge=1, lt=2**63, description="Only entries with a lower id.")]
 
 # The middleware checks the token. The dependency only describes it.
@@ -31,7 +30,7 @@ def service(request: Request) -> CaseService:
     return found
 
 
-async def slowly(request: Request, work: Callable[..., T], *arguments: object) -> T:
+async def slowly[T](request: Request, work: Callable[..., T], *arguments: object) -> T:
     """Work that may wait for an examiner has threads of its own, so that other requests find one free."""
     return await to_thread.run_sync(work, *arguments, limiter=request.app.state.slow_threads)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import httpx
@@ -21,7 +21,6 @@ from fedcip_tracer.report.schema import Report
 from fedcip_tracer.service import schemas
 from fedcip_tracer.service.schemas import TOKEN_VARIABLE, CaseSummary, HeldLedger, LogEntry, lines, one_line
 
-T = TypeVar("T")
 Part = tuple[str, str, Path]
 """A field, the name to show, and the file."""
 CONNECT_SECONDS = 10
@@ -84,7 +83,7 @@ class TracerClient:
     def log(self, limit: int) -> list[LogEntry]:
         return self._ask(list[LogEntry], "GET", "log", params={"limit": limit})
 
-    def _ask(self, kind: type[T], method: str, path: str, parts: Iterable[Part] = (), **options: Any) -> T:
+    def _ask[T](self, kind: type[T], method: str, path: str, parts: Iterable[Part] = (), **options: Any) -> T:
         content = self._send(method, path, parts, **options)
         try:
             return TypeAdapter(kind).validate_json(content)

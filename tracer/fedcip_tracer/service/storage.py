@@ -22,7 +22,7 @@ class Upload:
     folder: Path
 
     @classmethod
-    def gather(cls, name: str, folder: Path, parts: Sequence[Path]) -> "Upload":
+    def gather(cls, name: str, folder: Path, parts: Sequence[Path]) -> Upload:
         """Move the parts into a new folder."""
         folder.mkdir(0o700)
         names = [part.rename(folder / f"{index:04}").name for index, part in enumerate(parts)]

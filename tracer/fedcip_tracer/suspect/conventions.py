@@ -42,7 +42,7 @@ def _companion(tensors: dict[str, Stored], name: str, forms: tuple[str, ...]) ->
         found = tensors.get(form.format(name=name, module=name[: name.rfind(".") + 1]))
         if found and (
             found.shape in ((), (1,), shape[:1])
-            or (len(found.shape) == len(shape) and all(map(int.__le__, found.shape, shape)))
+            or (len(found.shape) == len(shape) and all(map(int.__le__, found.shape, shape, strict=False)))
         ):
             return found
     return None

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import numpy as np
 import psutil
@@ -19,8 +19,6 @@ from fedcip_common.errors import InputError
 from fedcip_tracer.suspect import archive, limits
 from fedcip_tracer.suspect.files import require_size
 from fedcip_tracer.suspect.stored import Array
-
-T = TypeVar("T")
 
 
 def cap(size: int) -> None:
@@ -39,7 +37,7 @@ def _limit(kind: int, amount: int) -> None:
     resource.setrlimit(kind, (amount if hard == resource.RLIM_INFINITY else min(amount, hard), hard))
 
 
-def _parse(parse: Callable[[], T], label: str) -> T:
+def _parse[T](parse: Callable[[], T], label: str) -> T:
     try:
         return parse()
     except InputError:

@@ -26,7 +26,7 @@ def started(path: Path) -> Iterator[Callable[[Mapping[str, Array]], Array]]:
     def receive() -> Array:
         try:
             reply = safetensors.numpy.load(ours.recv_bytes(limits.MAX_OUTPUT_BYTES))
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise InputError(
                 f"Cannot run {path}: it crashed, or passed the limits of time or size."
             ) from None

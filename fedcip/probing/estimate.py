@@ -95,7 +95,7 @@ class Estimate:
         elif is_read.any():
             self._take_labels(batch[is_read], logits[is_read], pairs[is_read, 0])
 
-    def _take_scores(self, batch: Batch, logits: Floats, pairs: Integers, gaps: Floats) -> None:
+    def _take_scores(self, batch: Batch, logits: Floats, pairs: Integers, gaps: Batch) -> None:
         turned = np.where(pairs[:, 0] > pairs[:, 1], 1, -1)  # So that the gaps have either sign.
         margins = _padded(batch, pairs, np.stack([turned, -turned], 1))
         ours = (np.take_along_axis(logits, margins.outputs, 1) * margins.factors).sum(1)

@@ -3,6 +3,7 @@
 Its Python bindings save and load by path only, always compress, and give no other way to a residue.
 """
 
+import ctypes
 import os
 import struct
 import threading
@@ -23,13 +24,17 @@ _MAGIC, _VERSION, _PLAIN = 0xA15E, (4, 3), 0
 _ROWS, _SEED_BYTES = len(PRIMES) + 1, 64
 _LARGEST = 2**20
 """In bytes, uncompressed: twice our largest object."""
+_CLOSE_ON_EXEC = 1
 
 
 class _Scratch:
     """A file that lives in memory, and room to decompress."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("fedcip")
+        # The portable builds of Python that uv installs lack os.memfd_create. Keys must not touch a disk.
+        self.descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"fedcip", _CLOSE_ON_EXEC)
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), "Cannot make a file in memory")
         self.path = f"/proc/self/fd/{self.descriptor}"
         self.decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST)
         self.fields = memoryview(bytearray(_LARGEST))

@@ -75,11 +75,8 @@ class ClientSecrets(Schema):
     ckks_key: bytes = Field(repr=False)
 
 
-type Secrets = OwnerSecrets | ServerSecrets | ClientSecrets
-
-
 @dataclass(frozen=True)
-class Kit[S: Secrets]:
+class Kit[S: (OwnerSecrets, ServerSecrets, ClientSecrets)]:
     folder: Path
     terms: Terms
     secrets: S
@@ -93,7 +90,7 @@ ServerKit = Kit[ServerSecrets]
 ClientKit = Kit[ClientSecrets]
 
 
-def open_kit[S: Secrets](kind: type[S], folder: Path) -> Kit[S]:
+def open_kit[S: (OwnerSecrets, ServerSecrets, ClientSecrets)](kind: type[S], folder: Path) -> Kit[S]:
     try:
         content, terms = (folder / SECRETS_FILE).read_bytes(), (folder / TERMS_FILE).read_bytes()
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -111,12 +108,14 @@ def open_owner_kit(federation: Path) -> OwnerKit:
     )
 
 
-def _role[S: Secrets](kind: type[S]) -> str:
+def _role(kind: type[Schema]) -> str:
     return kind.__name__.removesuffix("Secrets").lower()
 
 
 @lru_cache(maxsize=16)
-def _parse_secrets[S: Secrets](kind: type[S], content: bytes, folder: Path) -> S:
+def _parse_secrets[S: (OwnerSecrets, ServerSecrets, ClientSecrets)](
+    kind: type[S], content: bytes, folder: Path
+) -> S:
     """A client opens its kit for each message, and the CKKS key in it is long."""
     try:
         if (found := json.loads(content)["format"]) != kind.model_fields["format"].default:
@@ -136,7 +135,9 @@ def parse_terms(content: bytes) -> Terms:
         raise InputError("The federation's terms are from a later release. Upgrade FedCIP.") from None
 
 
-def write_kit[S: Secrets](folder: Path, terms: bytes, secrets: S) -> Kit[S]:
+def write_kit[S: (OwnerSecrets, ServerSecrets, ClientSecrets)](
+    folder: Path, terms: bytes, secrets: S
+) -> Kit[S]:
     folder.mkdir(0o700, parents=True)
     write_durably(folder / TERMS_FILE, terms)
     write_durably(folder / SECRETS_FILE, secrets.model_dump_json(indent=1).encode())

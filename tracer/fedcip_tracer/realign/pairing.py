@@ -67,7 +67,7 @@ class Pairing:
         ]
         self.block = np.pad(block / (np.abs(block).max() or 1), padding)
         self.unmoved: Orders = (np.arange(frame.sides[0].size), np.arange(frame.sides[1].size))
-        self.orders: tuple[Integers, Integers] = self.unmoved
+        self.orders: Orders = self.unmoved
         self.correlation = 0.0
 
     @cached_property

@@ -27,7 +27,7 @@ def scaled(block: Floats, factors: Factors) -> Floats:
 
 def products(first: Floats, second: Floats) -> Table:
     """The inner products over the taps, by row and column."""
-    return np.einsum("ijk,ijk->ij", first, second).astype(np.float64)  # type: ignore[no-any-return]
+    return np.einsum("ijk,ijk->ij", first, second).astype(np.float64)
 
 
 def ratio(above: Table, below: Table, default: float = 0.0) -> Table:

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -61,14 +62,10 @@ def test_a_misspelt_setting_is_bad_input_and_makes_nothing(tmp_path, capsys, com
 
 
 def test_attack_tabulates_accuracy_against_verdict(federation, capsys):
-    status, out, _ = fedcip(
-        capsys, "attack", "--federation", federation, "--only", "none", "--only", "average-5"
-    )
-    assert status == 0 and [line.split("  ")[-1] for line in out.splitlines()] == [
-        "verdict",
-        "named, 1 of 1",
-        "named, 5 of 5",
-    ]
+    chosen = "--only", "none", "--only", "average-5", "--queries", 0
+    status, out, _ = fedcip(capsys, "attack", "--federation", federation, *chosen)
+    verdicts = [re.split(" {2,}", line)[6] for line in out.splitlines()]
+    assert (status, verdicts) == (0, ["verdict", "named, 1 of 1", "named, 5 of 5"])
 
 
 @pytest.mark.parametrize(

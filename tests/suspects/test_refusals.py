@@ -103,11 +103,30 @@ class Touching:
         return Path.touch, (self.path,)
 
 
-def test_code_in_a_pytorch_file_never_runs(tmp_path):
-    torch.save({"w": torch.ones(2, 2), "extra": Touching(tmp_path / "ran")}, tmp_path / "leak")
+@pytest.mark.parametrize("is_archive", [True, False])
+def test_code_in_a_pytorch_file_never_runs(tmp_path, is_archive):
+    content = {"w": torch.ones(2, 2), "extra": Touching(tmp_path / "ran")}
+    torch.save(content, tmp_path / "leak", _use_new_zipfile_serialization=is_archive)
     with pytest.raises(InputError, match="more than weights"):
         load_suspect(tmp_path / "leak")
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_old_pytorch_checkpoint_is_read_whole_or_refused(tmp_path):
+    shared, path = torch.rand(4, 6), tmp_path / "leak"
+    state = {
+        "w": shared.T,
+        "v": torch.nn.Parameter(shared[1:, 2:]),
+        "h": shared.bfloat16(),
+        "n": torch.tensor(3),
+    }
+    torch.save(state | {"loss": np.float64(0.5)}, path, _use_new_zipfile_serialization=False)
+    assert {name: each.tolist() for name, each in pytorch_file.read(path)} == {
+        name: each.tolist() for name, each in state.items()
+    }
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(ValueError, match="cut short"):
+        list(pytorch_file.read(path))
 
 
 def test_a_few_bytes_cannot_pose_as_a_huge_pytorch_tensor(tmp_path):

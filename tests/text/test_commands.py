@@ -95,5 +95,5 @@ def test_bad_input_is_status_2_and_changes_nothing(command, saved, monkeypatch, 
 
 
 def test_a_crash_is_status_3(command, saved, monkeypatch):
-    monkeypatch.setattr(verification, "judge", None)
+    monkeypatch.setattr(verification, "Answers", None)
     assert command("verify", saved / "triggers.json", "--model", saved / "model.safetensors")[0] == 3

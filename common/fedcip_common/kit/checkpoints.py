@@ -76,7 +76,7 @@ def _reading(folder: Path, checkpoint: Checkpoint) -> Iterator[bytes]:
     try:
         yield path.read_bytes()
     except (FileNotFoundError, ValueError) as error:
-        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+        cause = "it is missing" if isinstance(error, FileNotFoundError) else str(error)
         raise InputError(f"Cannot use the checkpoint {path}: {cause}. Restore it from a copy.") from error
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from fedcip_common.errors import InputError
-from fedcip_tracer.suspect import limits
+from fedcip_tracer.suspect import limits, pytorch_stream
+from fedcip_tracer.suspect.files import sniff
 from fedcip_tracer.suspect.stored import Array
 
 
@@ -40,7 +41,10 @@ def read(path: Path) -> Iterator[tuple[str, Array]]:
     try:
         # Given a path, torch would choose a loader by the file's name.
         with torch.serialization.safe_globals(list(stand_ins)), path.open("rb") as file:
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            if sniff(path) == "zip":
+                content = torch.load(file, map_location="cpu", weights_only=True)
+            else:
+                content = pytorch_stream.load(file, dict.fromkeys(_IGNORED, _Ignored))
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S{1,100})", str(error))
         raise InputError(

@@ -118,7 +118,9 @@ def _informed(attacker: Attacker, epochs: int) -> Iterator[Attack]:
         "interpolate", of_change(lambda change: {name: each / np.float32(2) for name, each in change.items()})
     )
     yield _alone("cancel", cancelled)
-    yield _alone("informed", of_change(partial(edits.cut_rank, rank=8)), retrained, _disguised(attacker))
+    cut = of_change(partial(edits.cut_rank, rank=8))
+    yield _alone("informed", cut, retrained, _disguised(attacker))
+    yield _alone("cut-and-tune", cut, partial(attacker.fine_tune, optimizer="adam", epochs=epochs))
 
 
 def _is_same(first: Weights, second: Weights) -> bool:

@@ -73,12 +73,32 @@ def low_rank_spaces(matrix: Floats) -> tuple[Floats, Floats] | None:
     return leading(matrix, rank) if rank <= 0.9 * energies.size else None
 
 
-def regressed(values: Floats, reference: Floats) -> tuple[Floats, Floats]:
-    """Of a wide matrix: the mix of the reference's rows that is nearest to it, and what is left."""
-    left, right = leading(reference, min(len(reference), reference.shape[1] // 2))
-    lengths, along = np.einsum("ik,ik->k", left, reference @ right), values @ right
-    inverse = np.divide(1, lengths, where=lengths > RANK_TOLERANCE * rms(lengths), out=np.zeros_like(lengths))
-    return (along * inverse) @ left.T, values - along @ right.T
+class RowMix:
+    """A matrix as a mix of a reference's rows, or of its columns if it is tall, and a rest beside them."""
+
+    def __init__(self, values: Floats, reference: Floats) -> None:
+        self._is_tall = len(values) > values.shape[1]
+        wide = self._turned(reference)
+        left, self._rows = leading(wide, min(len(wide), wide.shape[1] // 2))
+        lengths = np.einsum("ik,ik->k", left, wide @ self._rows)
+        is_there = lengths > RANK_TOLERANCE * rms(lengths)
+        inverse = np.divide(1, lengths, where=is_there, out=np.zeros_like(lengths))
+        self._mix = (self._turned(values) @ self._rows * inverse) @ left.T
+        self.rest = self._turned(self._beside(values))
+
+    def rest_of_mixed(self, matrix: Floats) -> Floats:
+        return self._turned(self._mix @ self._beside(matrix))
+
+    def unmixed(self, rest: Floats) -> Floats:
+        """By the mix's transpose, which matches a pattern that went through the mix."""
+        return self._turned(self._mix.T @ self._turned(rest))
+
+    def _beside(self, matrix: Floats) -> Floats:
+        wide = self._turned(matrix)
+        return np.asarray(wide - (wide @ self._rows) @ self._rows.T)
+
+    def _turned(self, matrix: Floats) -> Floats:
+        return np.ascontiguousarray(matrix.T) if self._is_tall else matrix
 
 
 def leading(matrix: Floats, count: int) -> tuple[Floats, Floats]:

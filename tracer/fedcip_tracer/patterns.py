@@ -47,9 +47,12 @@ class PatternSearch:
         final = self._score_final(scores(distinct(np.sum(finals, 0))))
         final = self._beside_owners_rows(final, views)
         training = self._score_training(scores(distinct(np.sum(deliveries, 0))))
-        if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
-            for group in (each for each in groups if each[0]):
-                training = self._with_checkpoints(training, group, self._evidence.owners_copy)
+        for beside_rows in (False, True):
+            if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
+                for group in (each for each in groups if each[0]):
+                    training = self._with_checkpoints(
+                        training, group, self._evidence.owners_copy, beside_rows
+                    )
         return final, training
 
     def along(self, direction: Weights, looks: int) -> Scores:
@@ -92,10 +95,8 @@ class PatternSearch:
         """
         both, residuals = np.hstack([z, self._owners_z]), z.shape[1]
         best: tuple[dict[str, float], ...] = ({}, {})
-        tests = done = 0
-        for pool in self._pools:
-            singly, name = both[done : (done := done + len(pool))], pool[0].client
-            z = np.vstack([singly, singly.sum(0) / sqrt(len(pool))])
+        tests = 0
+        for name, z in self._pooled(both):
             tests += len(z) * residuals
             own, fed_back = z[:, :residuals], np.abs(z[:, residuals:]).max(1, initial=0)
             for highest, signed in zip(best, (own, -own), strict=True):
@@ -109,7 +110,9 @@ class PatternSearch:
         rows = self._rows([copy], lambda _, each: each.for_training[:1])
         return scores(np.sum([self._training.sums(name, each) for name, (each,) in rows], 0))
 
-    def _with_checkpoints(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
+    def _with_checkpoints(
+        self, found: Scores, group: Group, owners_copy: Weights, beside_rows: bool
+    ) -> Scores:
         """Without the model under it, a faint pattern is plain. Each delivery gets the lower of two scores.
 
         One takes away the checkpoints up to the delivery's own, which owe nothing to its pattern. It still
@@ -119,17 +122,29 @@ class PatternSearch:
         (views, seen_alike), earlier = group, self._evidence.earlier()
         numbers = sorted(earlier)
         models = [*map(seen_alike, (self._evidence.initial, *map(earlier.__getitem__, numbers), owners_copy))]
-        rows = self._rows(views, lambda name, each: each.after_each([model[name] for model in models]))
+        rows = self._rows(
+            views, lambda name, each: each.after_each([model[name] for model in models], beside_rows)
+        )
         sums = np.sum(
             [self._training.sums(name, [row for one in each for row in one]) for name, each in rows], 0
         )
-        z, best = scores(sums).reshape(len(self._deliveries), len(views), len(models)), dict(found.z)
-        for pattern, each in zip(self._deliveries, z, strict=True):
-            own = np.searchsorted(numbers, pattern.checkpoint or 0, side="right")
-            best[pattern.client] = max(
-                best[pattern.client], float(np.minimum(each[:, own], each[:, -1]).max())
-            )
-        return Scores(best, found.tests + len(self._deliveries) * len(views), found.negative)
+        z = scores(sums).reshape(len(self._deliveries), len(views), len(models))
+        own = np.searchsorted(numbers, [each.checkpoint or 0 for each in self._deliveries], side="right")
+        both, best, tests = (
+            np.stack([z[np.arange(len(z)), :, own], z[:, :, -1]], 2),
+            dict(found.z),
+            found.tests,
+        )
+        for name, pool in self._pooled(both):
+            best[name], tests = max(best[name], float(pool.min(2).max())), tests + len(pool) * len(views)
+        return Scores(best, tests, found.negative)
+
+    def _pooled(self, z: Table) -> Iterator[tuple[str, Table]]:
+        """For each pool, its client, and its deliveries' rows with one more for them all together."""
+        done = 0
+        for pool in self._pools:
+            singly = z[done : (done := done + len(pool))]
+            yield pool[0].client, np.concatenate([singly, singly.sum(0, keepdims=True) / sqrt(len(pool))])
 
 
 def _carriers(evidence: Evidence) -> dict[str, Carrier]:

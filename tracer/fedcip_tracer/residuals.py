@@ -9,16 +9,15 @@ that neither the suspect nor the references were made from, and the bound on an 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedcip_common.model.layout import Floats, Integers
 from fedcip_common.watermark.fingerprints import TRAINING_SHARE, rms
 from fedcip_common.watermark.stamp import LONGEST, stamp_pattern
-from fedcip_tracer.linear import LARGEST_SIDE, leading, low_rank_spaces, regressed, unexplained, weighted
+from fedcip_tracer.linear import LARGEST_SIDE, RowMix, leading, low_rank_spaces, unexplained, weighted
 
 LARGEST_SCALE = 1e3
 UNTOUCHED = 1.5
@@ -86,39 +85,50 @@ class Residuals:
         return [plain, weighted(rest, self._visible, TRAINING_SHARE * self._strength * kept)]
 
     def beside_owners_rows(self) -> Floats:
-        """For a final copy whose rank was cut, and which was then trained until no cut shows.
+        """For a copy whose rank was cut, and which was then trained until no cut shows.
 
         Its rows are a mix of the owner's, and its fingerprint's rows are mixed alike. Training moves a layer
         mostly within the span of those rows, so the fingerprint is plain outside it.
         """
-        if self._owners is None or not self._is_touched or not 1 < min(self._values.shape) <= LARGEST_SIDE:
+        if not self._mixed:
             return self.for_final_copies[0]
+        return self._unmixed(self._mixed[1].rest * self._visible, self._strength)
 
-        def wide(matrix: NDArray[Any]) -> NDArray[Any]:
-            return matrix.T if len(self._values) > self._values.shape[1] else matrix
-
-        bases, visible = (np.float32(0), self._initial), np.ascontiguousarray(wide(self._visible))
-        fits = (regressed(wide(self._values - base), wide(self._owners - base)) for base in bases)
-        mix, rest = min(fits, key=lambda fit: rms(fit[1]))
-        rest = weighted(np.ascontiguousarray(rest * visible), visible, self._strength).reshape(rest.shape)
-        return wide(mix.T @ rest * visible).reshape(-1)
-
-    def after_each(self, checkpoints: Sequence[Floats]) -> list[Floats]:
+    def after_each(self, checkpoints: Sequence[Floats], beside_rows: bool) -> list[Floats]:
         """What is left when the first of these is taken away, then the first two, and so on."""
         theirs, references = self._values, [each.reshape(self._values.shape) for each in checkpoints]
-        if cut := self._cut:
+        weigh = partial(weighted, visible=self._visible, signal=TRAINING_SHARE * self._signal)
+        if beside_rows and self._mixed:
+            base, mix = self._mixed
+            theirs, references = mix.rest, [mix.rest_of_mixed(each - base) for each in references]
+            weigh = partial(self._unmixed, strength=TRAINING_SHARE * self._strength)
+        elif cut := self._cut:
             theirs, references = theirs - cut.base, [cut.project(each - cut.base) for each in references]
         updates = np.diff(references, axis=0, prepend=np.float32(0)) * self._visible
         rest, result = (theirs * self._visible).reshape(-1), []
         for direction in np.linalg.qr(updates.reshape(len(updates), -1).T)[0].T:
             for _ in range(2):
                 rest = rest - direction * (direction @ rest)
-            result.append(weighted(rest.reshape(theirs.shape), self._visible, TRAINING_SHARE * self._signal))
+            result.append(weigh(rest.reshape(theirs.shape)))
         return result + result[-1:] * (len(checkpoints) - len(result))
 
     @property
     def _is_touched(self) -> bool:
         return self._rest is not None and rms(self._rest) > UNTOUCHED * self._signal
+
+    @cached_property
+    def _mixed(self) -> tuple[Floats, RowMix] | None:
+        """Of the whole layer or of its change, whichever leaves less. With the base."""
+        if self._owners is None or not self._is_touched or not 1 < min(self._values.shape) <= LARGEST_SIDE:
+            return None
+        bases = np.zeros_like(self._initial), self._initial
+        fits = ((base, RowMix(self._values - base, self._owners - base)) for base in bases)
+        return min(fits, key=lambda fit: rms(fit[1].rest))
+
+    def _unmixed(self, rest: Floats, strength: float) -> Floats:
+        assert self._mixed
+        rest = weighted(rest, self._visible, strength).reshape(rest.shape)
+        return (self._mixed[1].unmixed(rest) * self._visible).reshape(-1)
 
     @cached_property
     def _cut(self) -> _Cut | None:

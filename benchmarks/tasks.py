@@ -125,7 +125,8 @@ def auc(model, loader, device):
     return roc_auc_score(torch.cat(labels), torch.cat(scores))
 
 
-_FINE_TUNING = {"clients": 6, "epochs": 1, "optimizer": "adam", "precision": "mixed"}
+_PRECISION = "mixed" if torch.cpu._is_avx512_bf16_supported() else "auto"
+_FINE_TUNING = {"clients": 6, "epochs": 1, "optimizer": "adam", "precision": _PRECISION}
 _TABLE = {"loaders": rows, "train": train_one_logit, "evaluate": auc, "clients": 5, "fraction": 1.0}
 _TABLE |= {"rounds": 15, "epochs": 1, "optimizer": "adam", "learning_rate": 0.003}
 TASKS = {

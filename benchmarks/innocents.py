@@ -72,6 +72,9 @@ def by_framing(name, folder):
             report = judge(Scope((evidence,)), [[examiner.examine(in_memory(weights))]])
             wrong = set(report.accused) - {leaker} or (report.candidates and leaker not in report.candidates)
             outcomes[report.verdict + (" WRONGLY" if wrong else "")] += 1
+            outcomes["an innocent's fingerprint is found"] += any(
+                x.member != leaker for x in report.leaks[0].sources
+            )
             highest = max(highest, *(z for each, z in report.leaks[0].final_scores.items() if each != leaker))
     samples = [each.samples for each in evidence.ledger.history.joined.values()]
     print(

@@ -18,6 +18,8 @@ from fedcip_tracer.scoring import Scorer, distinct, scores
 
 CLEAR = 10
 """With no score this high, a suspect is also searched in the slower ways."""
+LATEST = 8
+"""So many checkpoints are tried as the origin of a suspect's rows."""
 
 Table = NDArray[np.float64]
 Group = tuple[list[Weights], Callable[[Weights], Weights]]
@@ -47,12 +49,10 @@ class PatternSearch:
         final = self._score_final(scores(distinct(np.sum(finals, 0))))
         final = self._beside_owners_rows(final, views)
         training = self._score_training(scores(distinct(np.sum(deliveries, 0))))
-        for beside_rows in (False, True):
+        for slower in (self._with_checkpoints, self._beside_checkpoints_rows):
             if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
                 for group in (each for each in groups if each[0]):
-                    training = self._with_checkpoints(
-                        training, group, self._evidence.owners_copy, beside_rows
-                    )
+                    training = slower(training, group, self._evidence.owners_copy)
         return final, training
 
     def along(self, direction: Weights, looks: int) -> Scores:
@@ -95,8 +95,10 @@ class PatternSearch:
         """
         both, residuals = np.hstack([z, self._owners_z]), z.shape[1]
         best: tuple[dict[str, float], ...] = ({}, {})
-        tests = 0
-        for name, z in self._pooled(both):
+        tests = done = 0
+        for pool in self._pools:
+            singly, name = both[done : (done := done + len(pool))], pool[0].client
+            z = np.vstack([singly, singly.sum(0) / sqrt(len(pool))])
             tests += len(z) * residuals
             own, fed_back = z[:, :residuals], np.abs(z[:, residuals:]).max(1, initial=0)
             for highest, signed in zip(best, (own, -own), strict=True):
@@ -110,9 +112,7 @@ class PatternSearch:
         rows = self._rows([copy], lambda _, each: each.for_training[:1])
         return scores(np.sum([self._training.sums(name, each) for name, (each,) in rows], 0))
 
-    def _with_checkpoints(
-        self, found: Scores, group: Group, owners_copy: Weights, beside_rows: bool
-    ) -> Scores:
+    def _with_checkpoints(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
         """Without the model under it, a faint pattern is plain. Each delivery gets the lower of two scores.
 
         One takes away the checkpoints up to the delivery's own, which owe nothing to its pattern. It still
@@ -122,29 +122,47 @@ class PatternSearch:
         (views, seen_alike), earlier = group, self._evidence.earlier()
         numbers = sorted(earlier)
         models = [*map(seen_alike, (self._evidence.initial, *map(earlier.__getitem__, numbers), owners_copy))]
-        rows = self._rows(
-            views, lambda name, each: each.after_each([model[name] for model in models], beside_rows)
-        )
+        rows = self._rows(views, lambda name, each: each.after_each([model[name] for model in models]))
         sums = np.sum(
             [self._training.sums(name, [row for one in each for row in one]) for name, each in rows], 0
         )
-        z = scores(sums).reshape(len(self._deliveries), len(views), len(models))
-        own = np.searchsorted(numbers, [each.checkpoint or 0 for each in self._deliveries], side="right")
-        both, best, tests = (
-            np.stack([z[np.arange(len(z)), :, own], z[:, :, -1]], 2),
-            dict(found.z),
-            found.tests,
-        )
-        for name, pool in self._pooled(both):
-            best[name], tests = max(best[name], float(pool.min(2).max())), tests + len(pool) * len(views)
-        return Scores(best, tests, found.negative)
+        z, best = scores(sums).reshape(len(self._deliveries), len(views), len(models)), dict(found.z)
+        for pattern, each in zip(self._deliveries, z, strict=True):
+            own = np.searchsorted(numbers, pattern.checkpoint or 0, side="right")
+            best[pattern.client] = max(
+                best[pattern.client], float(np.minimum(each[:, own], each[:, -1]).max())
+            )
+        return Scores(best, found.tests + len(self._deliveries) * len(views), found.negative)
 
-    def _pooled(self, z: Table) -> Iterator[tuple[str, Table]]:
-        """For each pool, its client, and its deliveries' rows with one more for them all together."""
-        done = 0
-        for pool in self._pools:
-            singly = z[done : (done := done + len(pool))]
-            yield pool[0].client, np.concatenate([singly, singly.sum(0, keepdims=True) / sqrt(len(pool))])
+    def _beside_checkpoints_rows(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
+        """With the lower of two scores, as above. The rows must be those of the delivery's own checkpoint:
+        any later one's have learnt from the patterns, and would plant them in a suspect."""
+        (views, seen_alike), earlier = group, self._evidence.earlier()
+        numbers, best, tests = sorted(earlier)[-LATEST:], dict(found.z), found.tests
+        models = [*map(seen_alike, (*map(earlier.__getitem__, numbers), owners_copy))]
+
+        def choose(name: str, residuals: Residuals) -> list[Floats]:
+            layers = [model[name] for model in models]
+            return [
+                row
+                for n in range(len(numbers))
+                for row in residuals.beside_rows_of(layers[n], layers[n + 1 :])
+            ]
+
+        if not numbers:
+            return found
+        rows = self._rows(views, choose)
+        sums = np.sum(
+            [self._training.sums(name, [row for one in each for row in one]) for name, each in rows], 0
+        )
+        z = scores(sums).reshape(len(self._deliveries), len(views), len(numbers), 2).min(3).max(1)
+        for pattern, each in zip(self._deliveries, z, strict=True):
+            if pattern.checkpoint in numbers:
+                best[pattern.client] = max(
+                    best[pattern.client], float(each[numbers.index(pattern.checkpoint)])
+                )
+                tests += len(views)
+        return Scores(best, tests, found.negative)
 
 
 def _carriers(evidence: Evidence) -> dict[str, Carrier]:

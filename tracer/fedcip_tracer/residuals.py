@@ -9,7 +9,7 @@ that neither the suspect nor the references were made from, and the bound on an 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -85,50 +85,58 @@ class Residuals:
         return [plain, weighted(rest, self._visible, TRAINING_SHARE * self._strength * kept)]
 
     def beside_owners_rows(self) -> Floats:
-        """For a copy whose rank was cut, and which was then trained until no cut shows.
+        """For a final copy whose rank was cut, and which was then trained until no cut shows.
 
         Its rows are a mix of the owner's, and its fingerprint's rows are mixed alike. Training moves a layer
         mostly within the span of those rows, so the fingerprint is plain outside it.
         """
-        if not self._mixed:
+        if self._owners is None or not self._may_be_mixed:
             return self.for_final_copies[0]
-        return self._unmixed(self._mixed[1].rest * self._visible, self._strength)
+        mix = self._mix_of(self._owners)
+        return self._unmixed(mix, mix.rest * self._visible, self._strength)
 
-    def after_each(self, checkpoints: Sequence[Floats], beside_rows: bool) -> list[Floats]:
+    def beside_rows_of(self, checkpoint: Floats, later: Sequence[Floats]) -> list[Floats]:
+        """Likewise for a delivery of this checkpoint. Then the same, with the later ones taken away."""
+        if not self._may_be_mixed:
+            return [np.zeros(self._values.size, np.float32)] * 2
+        models = np.stack([checkpoint, *later]).reshape(-1, *self._values.shape)
+        mix = self._mix_of(models[0])
+        updates = [mix.rest_of_mixed(each) for each in np.diff(models, axis=0)]
+        rests = mix.rest * self._visible, unexplained(mix.rest, updates, self._visible)[0]
+        return [self._unmixed(mix, rest, TRAINING_SHARE * self._strength) for rest in rests]
+
+    def after_each(self, checkpoints: Sequence[Floats]) -> list[Floats]:
         """What is left when the first of these is taken away, then the first two, and so on."""
         theirs, references = self._values, [each.reshape(self._values.shape) for each in checkpoints]
-        weigh = partial(weighted, visible=self._visible, signal=TRAINING_SHARE * self._signal)
-        if beside_rows and self._mixed:
-            base, mix = self._mixed
-            theirs, references = mix.rest, [mix.rest_of_mixed(each - base) for each in references]
-            weigh = partial(self._unmixed, strength=TRAINING_SHARE * self._strength)
-        elif cut := self._cut:
+        if cut := self._cut:
             theirs, references = theirs - cut.base, [cut.project(each - cut.base) for each in references]
         updates = np.diff(references, axis=0, prepend=np.float32(0)) * self._visible
         rest, result = (theirs * self._visible).reshape(-1), []
         for direction in np.linalg.qr(updates.reshape(len(updates), -1).T)[0].T:
             for _ in range(2):
                 rest = rest - direction * (direction @ rest)
-            result.append(weigh(rest.reshape(theirs.shape)))
+            result.append(weighted(rest.reshape(theirs.shape), self._visible, TRAINING_SHARE * self._signal))
         return result + result[-1:] * (len(checkpoints) - len(result))
 
     @property
     def _is_touched(self) -> bool:
         return self._rest is not None and rms(self._rest) > UNTOUCHED * self._signal
 
-    @cached_property
-    def _mixed(self) -> tuple[Floats, RowMix] | None:
-        """Of the whole layer or of its change, whichever leaves less. With the base."""
-        if self._owners is None or not self._is_touched or not 1 < min(self._values.shape) <= LARGEST_SIDE:
-            return None
-        bases = np.zeros_like(self._initial), self._initial
-        fits = ((base, RowMix(self._values - base, self._owners - base)) for base in bases)
-        return min(fits, key=lambda fit: rms(fit[1].rest))
+    @property
+    def _may_be_mixed(self) -> bool:
+        return self._is_touched and 1 < min(self._values.shape) <= LARGEST_SIDE
 
-    def _unmixed(self, rest: Floats, strength: float) -> Floats:
-        assert self._mixed
+    def _mix_of(self, reference: Floats) -> RowMix:
+        """Of the whole layer or of its change, whichever leaves less."""
+        fits = (
+            RowMix(self._values, reference),
+            RowMix(self._values - self._initial, reference - self._initial),
+        )
+        return min(fits, key=lambda fit: rms(fit.rest))
+
+    def _unmixed(self, mix: RowMix, rest: Floats, strength: float) -> Floats:
         rest = weighted(rest, self._visible, strength).reshape(rest.shape)
-        return (self._mixed[1].unmixed(rest) * self._visible).reshape(-1)
+        return (mix.unmixed(rest) * self._visible).reshape(-1)
 
     @cached_property
     def _cut(self) -> _Cut | None:

@@ -31,8 +31,7 @@ def test_crafted_models_never_point_at_an_innocent(tmp_path, training):
             report = judge(Scope((evidence,)), [[examiner.examine(in_memory(weights))]])
             assert report.accused in ((), (leaker,)), attempt
             assert report.verdict == "no-evidence" or leaker in report.candidates, attempt
-            if "first model against" in attempt or "rank" in attempt:
-                assert {each.member for each in report.leaks[0].sources} <= {leaker}, attempt
+            assert {each.member for each in report.leaks[0].sources} <= {leaker}, attempt
             if "final copy, x" in attempt:
                 assert report.candidates == (leaker,), attempt
             found += report.candidates == (leaker,)

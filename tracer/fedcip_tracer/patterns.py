@@ -18,6 +18,8 @@ from fedcip_tracer.scoring import Scorer, distinct, scores
 
 CLEAR = 10
 """With no score this high, a suspect is also searched in the slower ways."""
+NOTABLE = 4.5
+"""Below every threshold. A training score above it must be confirmed."""
 LATEST = 8
 """So many checkpoints are tried as the origin of a suspect's rows."""
 
@@ -49,6 +51,8 @@ class PatternSearch:
         final = self._score_final(scores(distinct(np.sum(finals, 0))))
         final = self._beside_owners_rows(final, views)
         training = self._score_training(scores(distinct(np.sum(deliveries, 0))))
+        if max(training.z.values(), default=0) > NOTABLE and self._evidence.owners_copy:
+            training = self._without_feedback(training, groups, self._evidence.owners_copy)
         for slower in (self._with_checkpoints, self._beside_checkpoints_rows):
             if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
                 for group in (each for each in groups if each[0]):
@@ -95,15 +99,49 @@ class PatternSearch:
         """
         both, residuals = np.hstack([z, self._owners_z]), z.shape[1]
         best: tuple[dict[str, float], ...] = ({}, {})
-        tests = done = 0
-        for pool in self._pools:
-            singly, name = both[done : (done := done + len(pool))], pool[0].client
-            z = np.vstack([singly, singly.sum(0) / sqrt(len(pool))])
+        tests = 0
+        for name, z in self._pooled(both):
             tests += len(z) * residuals
             own, fed_back = z[:, :residuals], np.abs(z[:, residuals:]).max(1, initial=0)
             for highest, signed in zip(best, (own, -own), strict=True):
                 highest[name] = max(highest.get(name, 0.0), float((signed.max(1) - fed_back).max()))
         return Scores(best[0], tests, best[1])
+
+    def _pooled(self, z: Table) -> Iterator[tuple[str, Table]]:
+        """For each pool, its client, and its deliveries' rows with one more for them all together."""
+        done = 0
+        for pool in self._pools:
+            singly = z[done : (done := done + len(pool))]
+            yield pool[0].client, np.vstack([singly, singly.sum(0) / sqrt(len(pool))])
+
+    def _without_feedback(self, found: Scores, groups: list[Group], owners_copy: Weights) -> Scores:
+        """No score is higher than with all checkpoints taken away. That leaves a delivery's own pattern, and
+        removes what the others' left in the model, which the difference of two models brings out."""
+
+        def table(views: list[Weights], seen_alike: Callable[[Weights], Weights]) -> Table:
+            models = self._checkpoints(seen_alike, owners_copy)
+            rows = self._rows(views, lambda name, each: [each.after_all([model[name] for model in models])])
+            return scores(np.sum([self._training.sums(n, [row for (row,) in each]) for n, each in rows], 0))
+
+        tables = [table(*group) for group in groups if group[0]]
+        highest, lowest = dict.fromkeys(found.z, 0.0), dict.fromkeys(found.z, 0.0)
+        for name, z in self._pooled(np.hstack(tables)):
+            highest[name], lowest[name] = (
+                max(highest[name], float(z.max())),
+                min(lowest[name], float(z.min())),
+            )
+        return Scores(
+            {name: min(z, highest[name]) for name, z in found.z.items()},
+            found.tests,
+            {name: min(z, -lowest[name]) for name, z in found.negative.items()},
+        )
+
+    def _checkpoints(self, seen_alike: Callable[[Weights], Weights], owners_copy: Weights) -> list[Weights]:
+        """From the first model to the owner's copy."""
+        earlier = self._evidence.earlier()
+        return [
+            *map(seen_alike, (self._evidence.initial, *(earlier[n] for n in sorted(earlier)), owners_copy))
+        ]
 
     @cached_property
     def _owners_z(self) -> Table:
@@ -119,9 +157,8 @@ class PatternSearch:
         holds what later models in the suspect have learnt from that pattern. The other takes away all the
         checkpoints, and with them that feedback, but may plant some if the suspect was edited.
         """
-        (views, seen_alike), earlier = group, self._evidence.earlier()
-        numbers = sorted(earlier)
-        models = [*map(seen_alike, (self._evidence.initial, *map(earlier.__getitem__, numbers), owners_copy))]
+        (views, seen_alike), numbers = group, sorted(self._evidence.earlier())
+        models = self._checkpoints(seen_alike, owners_copy)
         rows = self._rows(views, lambda name, each: each.after_each([model[name] for model in models]))
         sums = np.sum(
             [self._training.sums(name, [row for one in each for row in one]) for name, each in rows], 0

@@ -7,7 +7,8 @@ Nothing here sees a pattern or a key. So whatever is done to a residual, it stay
 that neither the suspect nor the references were made from, and the bound on an innocent's score holds.
 """
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -107,16 +108,25 @@ class Residuals:
 
     def after_each(self, checkpoints: Sequence[Floats]) -> list[Floats]:
         """What is left when the first of these is taken away, then the first two, and so on."""
+        result = list(map(self._weighted_for_training, self._rests(checkpoints)))
+        return result + result[-1:] * (len(checkpoints) - len(result))
+
+    def after_all(self, checkpoints: Sequence[Floats]) -> Floats:
+        return self._weighted_for_training(deque(self._rests(checkpoints), 1)[0])
+
+    def _rests(self, checkpoints: Sequence[Floats]) -> Iterator[Floats]:
         theirs, references = self._values, [each.reshape(self._values.shape) for each in checkpoints]
         if cut := self._cut:
             theirs, references = theirs - cut.base, [cut.project(each - cut.base) for each in references]
         updates = np.diff(references, axis=0, prepend=np.float32(0)) * self._visible
-        rest, result = (theirs * self._visible).reshape(-1), []
+        rest = (theirs * self._visible).reshape(-1)
         for direction in np.linalg.qr(updates.reshape(len(updates), -1).T)[0].T:
             for _ in range(2):
                 rest = rest - direction * (direction @ rest)
-            result.append(weighted(rest.reshape(theirs.shape), self._visible, TRAINING_SHARE * self._signal))
-        return result + result[-1:] * (len(checkpoints) - len(result))
+            yield rest.reshape(theirs.shape)
+
+    def _weighted_for_training(self, rest: Floats) -> Floats:
+        return weighted(rest, self._visible, TRAINING_SHARE * self._signal)
 
     @property
     def _is_touched(self) -> bool:

@@ -19,7 +19,7 @@ from fedcip_tracer.scoring import Scorer, distinct, scores
 CLEAR = 10
 """With no score this high, a suspect is also searched in the slower ways."""
 NOTABLE = 4.5
-"""Below every threshold. A training score above it must be confirmed."""
+"""A training score above it must be confirmed. At the default bound, every threshold is higher."""
 LATEST = 8
 """So many checkpoints are tried as the origin of a suspect's rows."""
 
@@ -44,6 +44,7 @@ class PatternSearch:
 
     def search(self, groups: list[Group]) -> tuple[Scores, Scores]:
         """Of final copies, and of training deliveries."""
+        groups = [group for group in groups if group[0]]
         views, finals, deliveries = [view for some, _ in groups for view in some], [], []
         for name, rows in self._rows(views, lambda _, each: each.for_final_copies + each.for_training):
             finals.append(self._final.sums(name, [row for each in rows for row in each]))
@@ -55,7 +56,7 @@ class PatternSearch:
             training = self._without_feedback(training, groups, self._evidence.owners_copy)
         for slower in (self._with_checkpoints, self._beside_checkpoints_rows):
             if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
-                for group in (each for each in groups if each[0]):
+                for group in groups:
                     training = slower(training, group, self._evidence.owners_copy)
         return final, training
 
@@ -76,6 +77,15 @@ class PatternSearch:
                 nothing = [np.zeros_like(some[0])] * len(some)
                 yield name, [made.get(id(view.get(name)), nothing) for view in views]
 
+    def _table(
+        self, scorer: Scorer, views: list[Weights], choose: Callable[[str, Residuals], list[Floats]]
+    ) -> Table:
+        """A row for each pattern, and a column for each chosen residual of one view after another."""
+        rows = self._rows(views, choose)
+        return scores(
+            np.sum([scorer.sums(name, [row for one in each for row in one]) for name, each in rows], 0)
+        )
+
     def _score_final(self, z: Table) -> Scores:
         highest = np.abs(z).reshape(len(self._clients), -1).max(1)
         return Scores(dict(zip(self._clients, highest.tolist(), strict=True)), z.size)
@@ -84,9 +94,8 @@ class PatternSearch:
         """Its tests count even where they are not needed."""
         z = found.z
         if max(z.values()) < CLEAR and self._evidence.owners_copy:
-            rows = self._rows(views, lambda _, each: [each.beside_owners_rows()])
-            sums = np.sum([self._final.sums(name, [row for (row,) in each]) for name, each in rows], 0)
-            z = {name: max(z[name], score) for name, score in self._score_final(scores(sums)).z.items()}
+            table = self._table(self._final, views, lambda _, each: [each.beside_owners_rows()])
+            z = {name: max(z[name], score) for name, score in self._score_final(table).z.items()}
         return Scores(
             z, found.tests + len(views) * len(self._clients) * self._evidence.ledger.history.next_branch
         )
@@ -120,10 +129,11 @@ class PatternSearch:
 
         def table(views: list[Weights], seen_alike: Callable[[Weights], Weights]) -> Table:
             models = self._checkpoints(seen_alike, owners_copy)
-            rows = self._rows(views, lambda name, each: [each.after_all([model[name] for model in models])])
-            return scores(np.sum([self._training.sums(n, [row for (row,) in each]) for n, each in rows], 0))
+            return self._table(
+                self._training, views, lambda name, each: [each.after_all([model[name] for model in models])]
+            )
 
-        tables = [table(*group) for group in groups if group[0]]
+        tables = [table(*group) for group in groups]
         highest, lowest = dict.fromkeys(found.z, 0.0), dict.fromkeys(found.z, 0.0)
         for name, z in self._pooled(np.hstack(tables)):
             highest[name], lowest[name] = (
@@ -147,8 +157,7 @@ class PatternSearch:
     def _owners_z(self) -> Table:
         if not (copy := self._evidence.owners_copy):
             return np.empty((len(self._deliveries), 0))
-        rows = self._rows([copy], lambda _, each: each.for_training[:1])
-        return scores(np.sum([self._training.sums(name, each) for name, (each,) in rows], 0))
+        return self._table(self._training, [copy], lambda _, each: each.for_training[:1])
 
     def _with_checkpoints(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
         """Without the model under it, a faint pattern is plain. Each delivery gets the lower of two scores.
@@ -159,11 +168,10 @@ class PatternSearch:
         """
         (views, seen_alike), numbers = group, sorted(self._evidence.earlier())
         models = self._checkpoints(seen_alike, owners_copy)
-        rows = self._rows(views, lambda name, each: each.after_each([model[name] for model in models]))
-        sums = np.sum(
-            [self._training.sums(name, [row for one in each for row in one]) for name, each in rows], 0
+        table = self._table(
+            self._training, views, lambda name, each: each.after_each([model[name] for model in models])
         )
-        z, best = scores(sums).reshape(len(self._deliveries), len(views), len(models)), dict(found.z)
+        z, best = table.reshape(len(self._deliveries), len(views), len(models)), dict(found.z)
         for pattern, each in zip(self._deliveries, z, strict=True):
             own = np.searchsorted(numbers, pattern.checkpoint or 0, side="right")
             best[pattern.client] = max(
@@ -176,6 +184,8 @@ class PatternSearch:
         any later one's have learnt from the patterns, and would plant them in a suspect."""
         (views, seen_alike), earlier = group, self._evidence.earlier()
         numbers, best, tests = sorted(earlier)[-LATEST:], dict(found.z), found.tests
+        if not numbers:
+            return found
         models = [*map(seen_alike, (*map(earlier.__getitem__, numbers), owners_copy))]
 
         def choose(name: str, residuals: Residuals) -> list[Floats]:
@@ -186,13 +196,8 @@ class PatternSearch:
                 for row in residuals.beside_rows_of(layers[n], layers[n + 1 :])
             ]
 
-        if not numbers:
-            return found
-        rows = self._rows(views, choose)
-        sums = np.sum(
-            [self._training.sums(name, [row for one in each for row in one]) for name, each in rows], 0
-        )
-        z = scores(sums).reshape(len(self._deliveries), len(views), len(numbers), 2).min(3).max(1)
+        table = self._table(self._training, views, choose)
+        z = table.reshape(len(self._deliveries), len(views), len(numbers), 2).min(3).max(1)
         for pattern, each in zip(self._deliveries, z, strict=True):
             if pattern.checkpoint in numbers:
                 best[pattern.client] = max(

@@ -128,7 +128,7 @@ class Residuals:
     def _weighted_for_training(self, rest: Floats) -> Floats:
         return weighted(rest, self._visible, TRAINING_SHARE * self._signal)
 
-    @property
+    @cached_property
     def _is_touched(self) -> bool:
         return self._rest is not None and rms(self._rest) > UNTOUCHED * self._signal
 

@@ -31,7 +31,7 @@ class _Scratch:
     """A file that lives in memory, and room to decompress."""
 
     def __init__(self) -> None:
-        # The portable builds of Python that uv installs lack os.memfd_create. Keys must not touch a disk.
+        # Some builds of Python, such as conda-forge's, lack os.memfd_create. Keys must not touch a disk.
         self.descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"fedcip", _CLOSE_ON_EXEC)
         if self.descriptor < 0:
             raise OSError(ctypes.get_errno(), "Cannot make a file in memory")

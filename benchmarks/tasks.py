@@ -132,6 +132,7 @@ _TABLE |= {"rounds": 15, "epochs": 1, "optimizer": "adam", "learning_rate": 0.00
 TASKS = {
     "cnn": {"model": "cnn-bn", "dataset": "fashion-mnist", "rounds": 15, "epochs": 1},
     "resnet": _FINE_TUNING | {"model": resnet, "rounds": 6, "learning_rate": 2e-3},
+    "resnet-long": _FINE_TUNING | {"model": resnet, "rounds": 24, "learning_rate": 2e-3, "batch_size": 128},
     "transformer": _FINE_TUNING
     | {"model": transformer, "loaders": reviews, "rounds": 6, "learning_rate": 2e-4},
     "lora": _FINE_TUNING | {"model": lora, "loaders": reviews, "rounds": 7, "learning_rate": 3e-3},
@@ -143,7 +144,7 @@ TASKS = {
 
 def finished_task(arguments, task, seed):
     """The data is Fashion-MNIST's folder, one of images for the ResNet, or one with IMDB's two CSV files."""
-    place = {"dataset" if task == "resnet" else "data_dir": arguments.data_dir}
+    place = {"dataset" if task.startswith("resnet") else "data_dir": arguments.data_dir}
     config = configure(None, TASKS[task] | place | {"seed": seed, "keep_received": True})
     with mock.patch("fedcip_client.training.accuracy", return_value=None):  # Only the end's is wanted.
         return finished(config, arguments.runs / f"{task}-{seed}", arguments.most_rounds)

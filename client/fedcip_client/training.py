@@ -51,10 +51,12 @@ def _epoch(
 def make_optimizer(model: nn.Module, settings: Training) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rate, decay = settings.learning_rate, settings.weight_decay
+    # In torch 2.11 the CPU's fused SGD leaves most of a bfloat16 tensor as it was.
+    fused = all(each.dtype == torch.float32 for each in parameters)
     if settings.optimizer == "adam":
-        return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=True)
+        return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=fused)
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters, rate, settings.momentum, weight_decay=decay, fused=True)
+        return torch.optim.SGD(parameters, rate, settings.momentum, weight_decay=decay, fused=fused)
     optimizer = resolve("training.optimizer", settings.optimizer)(parameters)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"training.optimizer: {settings.optimizer} returned no torch optimiser.")

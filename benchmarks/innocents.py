@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from benchmarks.federations import NETWORKS, accuracy, federation, parser
+from benchmarks.tasks import TASKS, finished_task
 from fedcip.attacks import edits
 from fedcip_common.crypto.keys import AuditSecret
 from fedcip_tracer.evidence import Scope, open_evidence
@@ -110,21 +111,23 @@ def low_rank_escape(folders):
 def main():
     options = parser(__doc__)
     options.add_argument("--audits", type=int, default=10_000)
+    options.add_argument("--tasks", nargs="+", default=["mlp", "cnn"], choices=["mlp", *TASKS])
     options.add_argument("--only", nargs="+", default=["framing", "escape", "chance"])
     arguments = options.parse_args()
-    runs = {
-        name: [federation(arguments, name, seed, **tables) for seed in range(arguments.seeds)]
-        for name, tables in NETWORKS.items()
-        if name == "mlp" or "chance" in arguments.only
-    }
+
+    def runs(task):
+        if task == "mlp":
+            return [federation(arguments, task, seed, **NETWORKS[task]) for seed in range(arguments.seeds)]
+        return [finished_task(arguments, task, seed) for seed in range(arguments.seeds)]
+
     if "framing" in arguments.only:
         for name, tables in HOSTILE.items():
             by_framing(name, federation(arguments, name.replace("default", "mlp"), 0, **tables))
     if "escape" in arguments.only:
-        low_rank_escape(runs["mlp"])
+        low_rank_escape(runs("mlp"))
     if "chance" in arguments.only:
-        for folders in runs.values():
-            by_chance(folders, arguments.audits // len(runs))
+        for task in arguments.tasks:
+            by_chance(runs(task), arguments.audits // len(arguments.tasks))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The linear algebra of residuals: fitting references, evening out noise, and noticing a cut rank."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,6 +31,15 @@ def unexplained(values: Floats, references: list[Floats], visible: Mask) -> tupl
         shares += (more := inverse @ (columns @ rest))
         rest -= more.astype(np.float32) @ columns
     return rest.reshape(values.shape), shares.tolist()
+
+
+def beyond_the_first(values: Floats, references: Floats, counts: Sequence[int]) -> Floats:
+    """For each count, what so many of the references leave unexplained."""
+    rows = np.vstack([references.reshape(len(references), -1), values.reshape(1, -1)], dtype=np.float64)
+    gram, factors = rows @ rows.T, np.zeros((len(counts), len(rows)))
+    for each, count in zip(factors, counts, strict=True):
+        each[:count], each[-1] = -np.linalg.lstsq(gram[:count, :count], gram[:count, -1])[0], 1
+    return (factors @ rows).astype(np.float32).reshape(-1, *values.shape)
 
 
 def weighted(rest: Floats, visible: Mask, signal: float) -> Floats:

@@ -18,8 +18,8 @@ from fedcip_tracer.scoring import Scorer, distinct, scores
 
 CLEAR = 10
 """With no score this high, a suspect is also searched in the slower ways."""
-NOTABLE = 4.5
-"""A training score above it must be confirmed. At the default bound, every threshold is higher."""
+NOTABLE = 3.8
+"""A training score above it must be confirmed. At the loosest bound, every threshold is higher."""
 LATEST = 8
 """So many checkpoints are tried as the origin of a suspect's rows."""
 

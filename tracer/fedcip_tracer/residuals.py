@@ -7,8 +7,7 @@ Nothing here sees a pattern or a key. So whatever is done to a residual, it stay
 that neither the suspect nor the references were made from, and the bound on an innocent's score holds.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -18,7 +17,15 @@ import numpy as np
 from fedcip_common.model.layout import Floats, Integers
 from fedcip_common.watermark.fingerprints import TRAINING_SHARE, rms
 from fedcip_common.watermark.stamp import LONGEST, stamp_pattern
-from fedcip_tracer.linear import LARGEST_SIDE, RowMix, leading, low_rank_spaces, unexplained, weighted
+from fedcip_tracer.linear import (
+    LARGEST_SIDE,
+    RowMix,
+    beyond_the_first,
+    leading,
+    low_rank_spaces,
+    unexplained,
+    weighted,
+)
 
 LARGEST_SCALE = 1e3
 UNTOUCHED = 1.5
@@ -108,22 +115,17 @@ class Residuals:
 
     def after_each(self, checkpoints: Sequence[Floats]) -> list[Floats]:
         """What is left when the first of these is taken away, then the first two, and so on."""
-        result = list(map(self._weighted_for_training, self._rests(checkpoints)))
-        return result + result[-1:] * (len(checkpoints) - len(result))
+        return self._after(checkpoints, range(1, len(checkpoints) + 1))
 
     def after_all(self, checkpoints: Sequence[Floats]) -> Floats:
-        return self._weighted_for_training(deque(self._rests(checkpoints), 1)[0])
+        return self._after(checkpoints, [len(checkpoints)])[0]
 
-    def _rests(self, checkpoints: Sequence[Floats]) -> Iterator[Floats]:
+    def _after(self, checkpoints: Sequence[Floats], counts: Sequence[int]) -> list[Floats]:
         theirs, references = self._values, [each.reshape(self._values.shape) for each in checkpoints]
         if cut := self._cut:
             theirs, references = theirs - cut.base, [cut.project(each - cut.base) for each in references]
         updates = np.diff(references, axis=0, prepend=np.float32(0)) * self._visible
-        rest = (theirs * self._visible).reshape(-1)
-        for direction in np.linalg.qr(updates.reshape(len(updates), -1).T)[0].T:
-            for _ in range(2):
-                rest = rest - direction * (direction @ rest)
-            yield rest.reshape(theirs.shape)
+        return [*map(self._weighted_for_training, beyond_the_first(theirs * self._visible, updates, counts))]
 
     def _weighted_for_training(self, rest: Floats) -> Floats:
         return weighted(rest, self._visible, TRAINING_SHARE * self._signal)

@@ -21,6 +21,7 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 from fedcip_client import training
+from fedcip_client.hooks import Context
 from fedcip_client.member import batch_order
 from fedcip_client.task import load_task, local_settings
 from fedcip_common.config.schedule import cohort_size
@@ -41,9 +42,10 @@ def _train(context, arrays, round_number):
     task = load_task(kit, local_settings(kit))
     names = [tensor.name for tensor in kit.terms.layout.packed]
     task.model.load_state_dict(dict(zip(names, map(torch.as_tensor, arrays), strict=True)), strict=False)
-    accuracy = training.accuracy(task.model, task.test)
+    given = Context(kit.secrets.name, kit.terms.training)
+    accuracy = training.evaluate(task.model, task.test, given)["accuracy"]
     order = batch_order(kit.terms.federation.seed, kit.secrets.name, round_number)
-    training.train(task.model, task.train, kit.terms.training, order)
+    training.train(task.model, task.train, given, order)
     return [task.model.state_dict()[name].numpy() for name in names], len(task.train), {"accuracy": accuracy}
 
 

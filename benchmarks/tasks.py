@@ -146,5 +146,5 @@ def finished_task(arguments, task, seed):
     """The data is Fashion-MNIST's folder, one of images for the ResNet, or one with IMDB's two CSV files."""
     place = {"dataset" if task.startswith("resnet") else "data_dir": arguments.data_dir}
     config = configure(None, TASKS[task] | place | {"seed": seed, "keep_received": True})
-    with mock.patch("fedcip_client.training.accuracy", return_value=None):  # Only the end's is wanted.
+    with mock.patch("fedcip_client.member.Member._evaluate", return_value={}):  # Only the end's is wanted.
         return finished(config, arguments.runs / f"{task}-{seed}", arguments.most_rounds)

@@ -32,10 +32,10 @@ from harness.deployment import REPOSITORY, stage_for
 STOCK = {"Plaintext FedAvg": "plaintext", "SecAgg+": "secagg"}
 
 
-def stock_bundle(kind, folder):
+def stock_bundle(kind, folder, module="benchmarks.stock_flower"):
     manifest = tomllib.loads(app_manifest(str(folder)).decode())
     manifest["tool"]["flwr"]["app"]["components"] = {
-        f"{role}app": f"benchmarks.stock_flower:{kind}_{role}" for role in ("server", "client")
+        f"{role}app": f"{module}:{kind}_{role}" for role in ("server", "client")
     }
     return build_fab_from_files({"pyproject.toml": tomli_w.dumps(manifest).encode()})[0]
 

@@ -10,21 +10,46 @@ from typing import TYPE_CHECKING
 from fedcip_common.errors import InputError, RunStoppedError
 
 if TYPE_CHECKING:
-    from fedcip.api import Report, Run, check, compare, init, probe, simulate, trace, write_probes
-    from fedcip_client.hooks import Client
+    from fedcip.api import (
+        Report,
+        Run,
+        amend,
+        check,
+        compare,
+        finish,
+        init,
+        load_model,
+        predict,
+        probe,
+        proceed,
+        reissue,
+        simulate,
+        trace,
+        write_probes,
+    )
+    from fedcip_client.hooks import Client, Context
     from fedcip_common.endpoint import Endpoint
+    from fedcip_server.strategy import EncryptedFedAvg
 
 __all__ = [
     "Client",
+    "Context",
+    "EncryptedFedAvg",
     "Endpoint",
     "InputError",
     "Report",
     "Run",
     "RunStoppedError",
+    "amend",
     "check",
     "compare",
+    "finish",
     "init",
+    "load_model",
+    "predict",
     "probe",
+    "proceed",
+    "reissue",
     "simulate",
     "trace",
     "write_probes",
@@ -37,5 +62,10 @@ def __getattr__(name: str) -> object:
         return import_module(f"fedcip.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'fedcip' has no attribute {name!r}")
-    homes = {"Client": "fedcip_client.hooks", "Endpoint": "fedcip_common.endpoint"}
+    homes = {
+        "Client": "fedcip_client.hooks",
+        "Context": "fedcip_client.hooks",
+        "EncryptedFedAvg": "fedcip_server.strategy",
+        "Endpoint": "fedcip_common.endpoint",
+    }
     return getattr(import_module(homes.get(name, "fedcip.api")), name)

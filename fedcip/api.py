@@ -10,25 +10,34 @@ from fedcip_common.bound import DEFAULT_BOUND, DEFAULT_QUERIES
 from fedcip_common.config.loading import parse_settings
 from fedcip_common.config.models import Config, anchored_config, load_config
 from fedcip_common.errors import InputError
-from fedcip_common.kit.kits import FINAL_FILE, client_folders
+from fedcip_common.kit.handover import find_handovers
+from fedcip_common.kit.kits import FINAL_FILE, ClientSecrets, client_folders, open_kit, open_owner_kit
 from fedcip_common.kit.progress import Metrics, read_metrics
 from fedcip_tracer.report.schema import Report
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
     from torch import nn
 
     from fedcip.comparison import Comparison
     from fedcip_client.hooks import EvaluateFunction, LoadersFunction, OptimizerFunction, TrainFunction
     from fedcip_common.endpoint import Endpoint
+    from fedcip_server.strategy import EncryptedFedAvg
 
 __all__ = [
     "Report",
     "Run",
     "Settings",
+    "amend",
     "check",
     "compare",
+    "finish",
     "init",
+    "load_model",
+    "predict",
     "probe",
+    "proceed",
+    "reissue",
     "simulate",
     "trace",
     "write_probes",
@@ -48,6 +57,16 @@ class Settings(TypedDict, total=False):
     dataset: Place
     data_dir: Place
     import_path: Sequence[str]
+    label_column: str | int
+    text_column: str | int
+    ignore_columns: Sequence[str | int]
+    category_columns: Sequence[str | int]
+    number_columns: Sequence[str | int]
+    encoding: str
+    decimal: str
+    scale: bool
+    averaged: Sequence[str]
+    objective: str
     labels: Sequence[str]
     image_size: int
     partition: str
@@ -66,6 +85,20 @@ class Settings(TypedDict, total=False):
     weight_decay: float
     precision: str
     device: str
+    lr_schedule: str
+    lr_decay: float
+    warmup_rounds: int
+    server_learning_rate: float
+    proximal_mu: float
+    class_weights: str | dict[str, float]
+    metrics: Sequence[str]
+    train_metrics: Sequence[str]
+    monitor: str
+    monitor_mode: str
+    patience: int
+    pause_on_collapse: bool
+    strategy: "str | type[EncryptedFedAvg]"
+    train_config: dict[str, Any]
     fingerprint: bool
     bits: int
     alpha: float
@@ -90,11 +123,25 @@ class Run:
         """One for each round, and a last one for the final copies."""
         return read_metrics(self.folder / "server")
 
-    def final_copy(self, client: str) -> Path:
-        """A plain state dict in safetensors."""
+    def kit(self, client: str) -> Path:
         if client not in self.clients:
             raise InputError(f"There is no client {client!r} in {self.folder}.")
-        return self.folder / "clients" / client / FINAL_FILE
+        return self.folder / "clients" / client
+
+    def final_copy(self, client: str) -> Path:
+        """A plain state dict in safetensors."""
+        return self.kit(client) / FINAL_FILE
+
+    def write_page(self, path: Place) -> None:
+        """Curves and participation, as one HTML file."""
+        from fedcip.overview.writing import write_page
+
+        write_page(find_handovers(self.folder)[0], Path(path))
+
+    def write_tensorboard(self, folder: Place) -> None:
+        from fedcip.overview.writing import write_tensorboard
+
+        write_tensorboard(find_handovers(self.folder)[0], Path(folder))
 
 
 def check(
@@ -129,13 +176,44 @@ def simulate(
     say: Callable[[str], None] = print,
     **settings: Unpack[Settings],
 ) -> Run:
-    """Make the kits, and run in Flower simulation. Call it again to resume."""
+    """Make the kits, and run in Flower simulation. Call it again to resume, with other settings too."""
     from fedcip import simulation
 
     simulation.simulate(
         configure(config, settings), Path(out), say, after=folder_of(after) if after else None
     )
     return Run(Path(out))
+
+
+def amend(federation: Place | Run, config: Place | None = None, **settings: Unpack[Settings]) -> Path | None:
+    """Change these settings, or all to those of the file `config`. Returns the order, if one is needed."""
+    from fedcip.owner import amendment
+    from fedcip.provisioning import stored_config
+
+    folder = folder_of(federation)
+    base = config or stored_config(open_owner_kit(folder).folder)
+    return amendment.amend(configure(base, settings), folder).order
+
+
+def finish(federation: Place | Run, *, round: int | None = None) -> Path:
+    """Order the run to end on its newest model, or on that of `round`."""
+    from fedcip.owner import decisions
+
+    return decisions.finish(folder_of(federation), None, round)
+
+
+def proceed(federation: Place | Run) -> Path:
+    """Order a run that has stopped for the owner to go on."""
+    from fedcip.owner import decisions
+
+    return decisions.proceed(folder_of(federation))
+
+
+def reissue(client: str, *, federation: Place | Run, out: Place | None = None) -> Path:
+    """Replace a member's lost kit, with its final copy. Returns the kit."""
+    from fedcip.owner import membership
+
+    return membership.reissue(folder_of(federation), None, client, Path(out) if out else None)[0]
 
 
 def compare(
@@ -155,6 +233,20 @@ def compare(
 
     folders = [folder_of(each) if each else None for each in (out, after)]
     return comparison.compare(configure(config, settings), folders[0], folders[1], member, say)
+
+
+def load_model(kit: Place) -> "nn.Module":
+    """A member's final copy, from its kit: on the CPU, in evaluation mode."""
+    from fedcip_client import predicting
+
+    return predicting.load_model(open_kit(ClientSecrets, Path(kit)))
+
+
+def predict(kit: Place, data: Any, *, encoding: str | None = None) -> "DataFrame":
+    """A member's final copy on raw samples: a path, a data frame, an array or a list of texts."""
+    from fedcip_client import predicting
+
+    return predicting.predict(open_kit(ClientSecrets, Path(kit)), data, encoding)
 
 
 def trace(
@@ -221,14 +313,13 @@ def _folders(places: Place | Run | Sequence[Place | Run]) -> list[Path]:
     return [folder_of(each) for each in ([places] if isinstance(places, str | PathLike | Run) else places)]
 
 
-def configure(path: Place | None, settings: Settings) -> Config:
+def configure(base: Place | Config | None, settings: Settings) -> Config:
     from fedcip.references import reference, refuse_while_imported  # Imports torch.
 
     refuse_while_imported()
     known, folders = Config().model_dump(), list[str]()
-    tables: dict[str, Any] = (
-        load_config(Path(path)).model_dump(mode="json", exclude_unset=True) if path else {}
-    )
+    base = load_config(Path(base)) if isinstance(base, str | PathLike) else base
+    tables: dict[str, Any] = base.model_dump(mode="json", exclude_unset=True) if base else {}
     for name, value in settings.items():
         key = name.replace("_", "-")
         if callable(value):

@@ -14,6 +14,7 @@ from fedcip.provisioning import provisioned
 from fedcip_common.config.models import Config
 from fedcip_common.errors import InputError
 from fedcip_common.kit.kits import FINAL_FILE, open_owner_kit
+from fedcip_common.kit.progress import describe_figure
 from fedcip_common.model.layout import Weights
 from fedcip_common.schema import Schema
 from fedcip_tracer.evidence import open_evidence
@@ -22,8 +23,9 @@ COPIES = 3
 
 
 class Comparison(Schema):
-    """Each figure is the accuracy, or what `task.evaluate` returns, on all the members' test data."""
+    """Each figure is of the monitored metric, on all the members' test data."""
 
+    metric: str
     protected: float
     """The mean of some members' final copies."""
     owners_copy: float
@@ -39,9 +41,17 @@ class Comparison(Schema):
             "Plaintext FedAvg with the same draws": self.plaintext,
             f"{self.member} alone": self.alone,
         }
-        return "\n".join(f"{figure:8.2%}  {name}" for name, figure in rows.items()) + (
-            f"\nAgainst plaintext, protection makes {100 * (self.protected - self.plaintext):+.2f} points. "
-            f"Against training alone, the federation makes {100 * (self.protected - self.alone):+.2f}."
+        cost, gain = (
+            f"{100 * each:+.2f} points" if self.metric == "accuracy" else f"{each:+.3g}"
+            for each in (self.protected - self.plaintext, self.protected - self.alone)
+        )
+        lines = [f"{describe_figure(self.metric, figure)}  {name}" for name, figure in rows.items()]
+        return "\n".join(
+            [
+                *lines,
+                f"Against plaintext, protection makes {cost}. Against training alone, the federation makes "
+                f"{gain}.",
+            ]
         )
 
 
@@ -67,22 +77,30 @@ def compare(
             say("Training under protection.")
             testing.run(folder)
 
-        def tested(weights: Weights) -> float:
-            return plain.accuracy(weights, tests) or 0.0
-
         evidence = open_evidence(folder)
         copies = sorted(folder.glob(f"clients/*/{FINAL_FILE}"))[:COPIES]
         if not (copies and evidence.owners_copy):
             raise InputError(f"{folder} lacks the members' final copies, or the last checkpoint.")
+        if not (metric := next(iter(plain.metrics(evidence.owners_copy, tests)), None)):
+            raise InputError(
+                "No metric is defined on the members' test data, so there is nothing to compare."
+            )
+
+        def tested(weights: Weights) -> float:
+            if metric not in (found := plain.metrics(weights, tests)):
+                raise InputError(f"The {metric} of one of the models is not defined.")
+            return found[metric]
+
         protected = fmean(tested(_read(path)) for path in copies)
         say("Training in plaintext.")
         plaintext = tested(plain.fedavg(evidence.ledger.history))
         say(f"Training {member} alone.")
         return Comparison(
+            metric=metric,
             protected=protected,
             owners_copy=tested(evidence.owners_copy),
             plaintext=plaintext,
-            alone=tested(plain.alone(member, len(evidence.ledger.history.rounds))),
+            alone=tested(plain.alone(member, evidence.ledger.history)),
             member=member,
         )
 

@@ -19,7 +19,8 @@ from fedcip.api import probe
 from fedcip.attacks.disguise import disguise
 from fedcip.simulation import simulate
 from fedcip_client.models import build_model
-from fedcip_common.config.models import Config, Federation, Simulation, Training
+from fedcip_common.config.models import Config, Federation, Simulation
+from fedcip_common.config.steering import Training
 from fedcip_common.endpoint import Endpoint
 from fedcip_common.kit.kits import FINAL_FILE
 from fedcip_tracer.audit import audit

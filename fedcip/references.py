@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcip_client import hooks
 from fedcip_common.errors import InputError
+from fedcip_common.references import resolve
 
 
 def reference(setting: str, function: Callable[..., object]) -> tuple[str, Path]:
@@ -33,7 +33,7 @@ def refuse_while_imported() -> None:
     """A script with no guard would start a federation in each client that imports it."""
     frame = inspect.currentframe()
     while frame:
-        if frame.f_code is hooks.resolve.__code__:
+        if frame.f_code is resolve.__code__:
             raise InputError(
                 'Clients import your script, so start FedCIP under `if __name__ == "__main__":`.'
             )

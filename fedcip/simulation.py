@@ -10,16 +10,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from fedcip.owner.amendment import amend
 from fedcip.provisioning import provisioned
 from fedcip_common.config.models import Config
 from fedcip_common.config.schedule import cohort_size
 from fedcip_common.errors import RunStoppedError
 from fedcip_common.flower.control import LOOPBACK, Control, SimulationConfig, flower_environment, free_port
 from fedcip_common.flower.environment import prepare_home, private_environment
-from fedcip_common.flower.fab import app_bundle
+from fedcip_common.flower.fab import app_bundle, write_flower_files
 from fedcip_common.kit.handover import find_handovers
 from fedcip_common.kit.kits import LOG_FILE, client_folders
-from fedcip_common.kit.progress import STATUS_FILE, read_metrics, read_status
+from fedcip_common.kit.progress import METRICS_FILE, STATUS_FILE, read_metrics, read_status
+from fedcip_common.progress_bars import bar
 from fedcip_common.supervision import supervised
 from fedcip_server.kit import open_server_kit
 from fedcip_server.recovery import compare_with_handovers, fetch_orders
@@ -30,9 +32,15 @@ Say = Callable[[str], None]
 def simulate(
     config: Config, out: Path, say: Say = print, verbose: bool = False, after: Path | None = None
 ) -> None:
-    """Provision `out` if it is new, and run the federation in it from wherever it stands to its end."""
-    with provisioned(config, out, after) as lock:
+    """Provision `out` if it is new, and run the federation in it from wherever it stands to its end.
+
+    Settings that differ from its own are an amendment.
+    """
+    with provisioned(config, out, after, may_differ=True) as lock:
         server = out / "server"
+        if (amendment := amend(config, out)).changed:
+            say(amendment.describe())
+        write_flower_files(out, out)  # The folder may have been moved.
         with open_server_kit(server) as kit:
             compare_with_handovers(kit, find_handovers(out))
             fetch_orders(kit, out / "owner")
@@ -41,19 +49,25 @@ def simulate(
         if history.is_complete:
             say(f"The run in {out} is complete already.")
             return
-        if history.rounds:
-            say(f"Resuming after round {len(history.rounds)}.")
+        if history.done:
+            say(f"Resuming after round {history.done}.")
         started = time.time()
         log = (out / "flower" / "simulation.log").open("wb", buffering=0)
         with log, superlink(sys.stderr.buffer if verbose else log, [lock]) as start:
             control, run = start(app_bundle(str(out.resolve())), resources(config, out))
-            outcome = _follow(control, run, server, config.federation.rounds, say)
+            outcome = _follow(control, run, server, history.done, config.federation.rounds, say)
 
         status = read_status(server)
         if status is None or status.state not in ("finished", "stopped"):
             raise RuntimeError(f"The simulation ended early: {outcome}. Flower's output is in {log.name}.")
         if status.message:
             raise RunStoppedError(status.message + _client_complaint(out, started))
+        history = kit.read_ledger(server).history
+        if history.final and (number := history.round_of[history.final.number]) != config.federation.rounds:
+            say(
+                "The final copies are of the model of round "
+                f"{number}{', the best' * (history.final.number == history.best)}."
+            )
 
 
 @contextmanager
@@ -101,20 +115,28 @@ def resources(config: Config, out: Path) -> SimulationConfig:
     )
 
 
-def _follow(control: Control, run: int, server: Path, rounds: int, say: Say) -> str | None:
+def _follow(control: Control, run: int, server: Path, done: int, rounds: int, say: Say) -> str | None:
     """Pass on each round's figures until the server says that it is done, or Flower that the run is."""
-    shown, asked = len(read_metrics(server)), time.monotonic()
-    while True:
-        outcome = None
-        if time.monotonic() > asked + 2:
-            outcome, asked = control.outcome(run), time.monotonic()
-        status = read_status(server)
-        for metrics in read_metrics(server, shown):
-            say(metrics.describe(rounds))
-            shown += 1
-        if outcome or (status and status.state in ("finished", "stopped")):
-            return outcome
-        time.sleep(0.1)
+    shown, asked, size = len(read_metrics(server)), time.monotonic(), None
+    with bar("Rounds", done, rounds) as progress:
+        while True:
+            outcome = None
+            if time.monotonic() > asked + 2:
+                outcome, asked = control.outcome(run), time.monotonic()
+                progress.refresh()
+            status, path = read_status(server), server / METRICS_FILE
+            for metrics in (
+                read_metrics(server)[shown:]
+                if size != (size := path.exists() and path.stat().st_size)
+                else ()
+            ):
+                with progress.external_write_mode():
+                    say(metrics.describe(rounds))
+                progress.update(bool(metrics.round and metrics.applied))
+                shown += 1
+            if outcome or (status and status.state in ("finished", "stopped")):
+                return outcome
+            time.sleep(0.1)
 
 
 def _copy_logs(control: Control, run: int, log: BinaryIO) -> None:

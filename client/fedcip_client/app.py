@@ -1,20 +1,19 @@
 """The ClientApp, for simulation and deployment alike. No exception's text ever leaves it."""
 
-import contextlib
 import logging
 import traceback
-from datetime import UTC, datetime
 from pathlib import Path
 
 from flwr.app import Context, Message, MessageType
 from flwr.clientapp import ClientApp
 
 from fedcip_client.bookmark import kept_line
+from fedcip_client.journal import note_error
 from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.crypto import signing
 from fedcip_common.errors import InputError
 from fedcip_common.flower.messages import failure
-from fedcip_common.kit.kits import LOG_FILE, ClientKit, ClientSecrets, client_folders, open_kit
+from fedcip_common.kit.kits import ClientKit, ClientSecrets, client_folders, open_kit
 from fedcip_common.protocol import messages, wire
 from fedcip_common.protocol.messages import Answer, Failure, FinalRequest, JoinRequest, TrainRequest
 
@@ -85,7 +84,5 @@ def _answer(
         refusal = RefusalError("bad-setup", str(error))
     except Exception, SystemExit:
         refusal = RefusalError("failed", traceback.format_exc())
-    with contextlib.suppress(OSError), (kit.folder / LOG_FILE).open("a") as log:
-        print(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {refusal.code}: {refusal.detail}", file=log)
-    logger.warning("%s: %s; see %s in its kit.", kit.secrets.name, refusal.code, LOG_FILE)
+    note_error(kit, refusal.code, refusal.detail)
     return Failure(code=refusal.code), None

@@ -1,17 +1,18 @@
-"""A user's own code, named as `package.module:function` in a kit."""
+"""What a user's own functions are given."""
 
-import pkgutil
-import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import inspect
+from annotationlib import Format
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
 
 from fedcip_common.config.models import LocalSettings
-from fedcip_common.errors import InputError
+from fedcip_common.config.steering import Objective, RoundConfig, Training
+from fedcip_common.kit.kits import ClientKit, OwnerKit
+from fedcip_common.references import resolve
 
 Loader = Iterable[Any]
 """Anything that yields batches each time it is iterated, such as a DataLoader."""
@@ -29,10 +30,49 @@ class Client:
     """From its `client.toml`."""
 
 
+@dataclass(frozen=True)
+class Context:
+    """For a `train`, `evaluate` or `optimizer` function that has a parameter of this name."""
+
+    client: str
+    settings: Training
+    """Its learning rate is this round's."""
+    received: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    """The tensors that travel, as they arrived, in float32 on the model's device. Do not change them."""
+    round: int | None = None
+    """None for the final copy."""
+    rounds: int = 1
+    epoch: int = 1
+    config: RoundConfig = field(default_factory=dict)
+    """From the server's strategy."""
+    lr_factor: float = 1.0
+    """What the schedule has multiplied the learning rate by."""
+    labels: tuple[str, ...] = ()
+    objective: Objective = "classification"
+    target_scale: float = 1.0
+    """In a regression on a table, the loaders' labels have been centred and divided by this."""
+
+    @classmethod
+    def of(cls, kit: ClientKit | OwnerKit, client: str, settings: Training) -> Self:
+        target = kit.preparation and kit.preparation.target
+        scale = target.scale if target else 1.0
+        return cls(
+            client, settings, labels=kit.terms.labels, objective=kit.terms.objective, target_scale=scale
+        )
+
+    def in_round(self, number: int, rounds: int) -> Self:
+        factor = self.settings.lr_factor(number, rounds)
+        settings = self.settings.model_copy(update={"learning_rate": factor * self.settings.learning_rate})
+        return replace(self, settings=settings, round=number, rounds=rounds, lr_factor=factor)
+
+
 LoadersFunction = Callable[[Client], tuple[Loader, Loader | None]]
-TrainFunction = Callable[[nn.Module, Loader, torch.optim.Optimizer, torch.device], object]
-EvaluateFunction = Callable[[nn.Module, Loader, torch.device], float]
-OptimizerFunction = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+TrainFunction = Callable[..., object]
+"""Of the model, the loader, the optimiser and the device. It may return metrics."""
+EvaluateFunction = Callable[..., object]
+"""Of the model, the loader and the device."""
+OptimizerFunction = Callable[..., torch.optim.Optimizer]
+"""Of the parameters."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +90,13 @@ class Hooks:
         )
 
 
-def resolve(setting: str, reference: str) -> Callable[..., Any]:
+def takes(function: Callable[..., object], parameter: str) -> bool:
     try:
-        function: Callable[..., Any] = pkgutil.resolve_name(reference)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"{setting}: cannot import {reference!r}: {error}.") from error
-    if not callable(function):
-        raise InputError(f"{setting}: {reference} is no function.")
-    return function
+        return parameter in inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+    except ValueError, TypeError:  # It is built in, or compiled.
+        return False
 
 
-def extend_import_path(folders: Iterable[str]) -> None:
-    sys.path.extend(folder for folder in folders if folder not in sys.path)
+def call[T](function: Callable[..., T], context: Context, *arguments: object) -> T:
+    """With the context, if it asks for that."""
+    return function(*arguments, context=context) if takes(function, "context") else function(*arguments)

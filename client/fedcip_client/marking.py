@@ -28,7 +28,7 @@ class Region:
     mark_key: bytes
 
     def bits(self, cycle: int) -> NDArray[np.int8]:
-        bits: NDArray[np.int8] = mark_bits(self.mark_key, self.positions.size, cycle)[-1]
+        bits: NDArray[np.int8] = mark_bits(self.mark_key, self.positions.size, [cycle])[0]
         return bits
 
     def matches(self, weights: Weights, cycle: int) -> int:

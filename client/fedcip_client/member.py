@@ -1,6 +1,8 @@
 """What a client does with each request."""
 
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,25 +10,40 @@ import safetensors.torch
 import torch
 from flwr.app import RecordDict
 
-from fedcip_client import training
+from fedcip_client import figures, training
 from fedcip_client.bookmark import advance
+from fedcip_client.hooks import Context
+from fedcip_client.journal import OwnMetrics, note_error, note_metrics
 from fedcip_client.marking import Region
 from fedcip_client.seeding import seed_all
 from fedcip_client.sensitivity import recorded_calls, sensitivities
 from fedcip_client.strength import choose_levels
 from fedcip_client.task import load_task, local_settings
 from fedcip_client.updates import change_in_steps
-from fedcip_client.weights import Flat, as_held, flat_of, load_into, save_model
+from fedcip_client.weights import (
+    Flat,
+    as_held,
+    changed,
+    final_state,
+    flat_of,
+    load_into,
+    save_model,
+    travelling,
+    unfrozen,
+    with_server_rate,
+)
 from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.ckks.secret import GarbageError, load_key
+from fedcip_common.config.steering import Steering
 from fedcip_common.crypto import keys
+from fedcip_common.errors import InputError
 from fedcip_common.kit.kits import FINAL_FILE, FIXED_FILE, ClientKit
 from fedcip_common.ledger.records import ClientFault
 from fedcip_common.model.layout import Layout, Weights
 from fedcip_common.protocol import wire
 from fedcip_common.protocol.messages import (
+    Assessment,
     Confirmation,
-    Evaluation,
     FinalRequest,
     Joining,
     ModelRequest,
@@ -34,7 +51,6 @@ from fedcip_common.protocol.messages import (
     Upload,
 )
 from fedcip_common.randomness import source
-from fedcip_common.watermark.stamp import stamped
 
 
 @dataclass
@@ -64,46 +80,74 @@ class Member:
     def train(self, request: TrainRequest, content: RecordDict) -> tuple[Upload, Ciphertext]:
         if not (bookmark := advance(self._kit, request.bookmark)):
             raise RefusalError("bad-delivery", "The server's ledger has gone back. Its kit was restored.")
-        received, evaluation = self._receive(request, content)
+        settings, weights = self._steering(request), self._receive(request, content)
         if self._settings.keep_received:
             again = f"-after-gap-{bookmark.branch}" if bookmark.branch else ""
             path = self._kit.folder / "received" / f"round-{request.round:04}{again}.safetensors"
-            save_model(path, self._task.model.state_dict(), self._terms)
-        update, levels = self._learn(request, bookmark.branch, as_held(self._task.model, received))
+            save_model(path, self._task.model.state_dict(), self._kit)
+        received = as_held(self._task.model, weights)
+        context = self._context(request, settings, received).in_round(request.round, settings.rounds)
+        evaluation = self._evaluate(context, settings)
+        update, levels, result = self._learn(request, bookmark.branch, received, context)
         try:
             ciphertext = self._key.encrypt(update.cpu().numpy(), self._cores)
         except OverflowError as error:
             raise RefusalError("out-of-range", str(error)) from error
+        trained = self._unless_failing(lambda: figures.of_training(result, settings.evaluation))
+        self._note(context, evaluation, trained)
         upload = Upload(
             key_id=self._key.id,
             digest=ciphertext.digest,
             levels=levels,
-            lingering=self._region.lingering(received, request.standing),
-            evaluation=evaluation,
+            lingering=self._region.lingering(weights, request.standing),
+            assessment=self._assessment(request, weights, evaluation, settings),
+            training=figures.sendable(trained, settings.evaluation.train_names),
         )
         return upload, ciphertext
 
     def keep_final_copy(self, request: FinalRequest, content: RecordDict) -> Confirmation:
         advance(self._kit, request.bookmark)
-        weights, evaluation = self._receive(request, content)
-        state = self._task.model.state_dict()
-        if self._terms.watermark.fingerprint:
-            for name, values in stamped(self._terms.layout, weights).items():
-                state[name].copy_(torch.as_tensor(values))
-        save_model(self._kit.folder / FINAL_FILE, state, self._terms)
-        return Confirmation(evaluation=evaluation)
+        settings, weights = self._steering(request), self._receive(request, content)
+        save_model(
+            self._kit.folder / FINAL_FILE, final_state(self._task.model, self._terms, weights), self._kit
+        )
+        context = self._context(request, settings, as_held(self._task.model, weights))
+        self._note(context, evaluation := self._evaluate(context, settings), {})
+        return Confirmation(assessment=self._assessment(request, weights, evaluation, settings))
+
+    def _steering(self, request: ModelRequest) -> Steering:
+        try:
+            return (
+                request.amendment.verified(self._terms.owner_key)
+                if request.amendment
+                else self._terms.steering()
+            )
+        except ValueError as error:
+            raise RefusalError("bad-delivery", f"The amendment is not the owner's: {error}.") from error
+
+    def _context(self, request: ModelRequest, settings: Steering, received: Flat) -> Context:
+        context = Context.of(self._kit, self._kit.secrets.name, settings.training)
+        return replace(
+            context,
+            received=travelling(self._task.model, received),
+            rounds=settings.rounds,
+            config=request.config,
+        )
 
     def _learn(
-        self, request: TrainRequest, branch: int, received: Flat
-    ) -> tuple[torch.Tensor, tuple[int, ...]]:
-        """The marked update and the carriers' levels, both worked out on the model's device."""
+        self, request: TrainRequest, branch: int, received: Flat, context: Context
+    ) -> tuple[torch.Tensor, tuple[int, ...], object]:
+        """The marked update and the carriers' levels, both worked out on the model's device, and metrics."""
         terms, layout, model = self._terms, self._terms.layout, self._task.model
         order = batch_order(terms.federation.seed, self._kit.secrets.name, request.round, branch)
         seed_all()
         with recorded_calls(model) as calls:
-            training.train(model, self._task.train, terms.training, order, self._task.hooks)
-        trained = flat_of(model, layout)
-        _check_range(layout, trained)
+            result = training.train(model, self._task.train, context, order, self._task.hooks)
+        self._check_fixed()
+        trained = with_server_rate(
+            layout, received, flat_of(model, layout), context.settings.server_learning_rate
+        )
+        check_range(layout, trained)
         update = change_in_steps(
             layout,
             received,
@@ -111,12 +155,63 @@ class Member:
             request.share,
             np.random.default_rng(source("rounding").getrandbits(128)),
         )
-        mark = terms.federation.schedule.mark_written_in(request.round, branch)
+        mark = terms.schedule(context.rounds).mark_written_in(request.round, branch)
         self._region.write(update, received, trained, request.share, mark, mark not in request.standing)
-        measured = sensitivities(model, calls) if terms.watermark.fingerprint else None
-        return update, choose_levels(layout, trained, self._fixed, measured)
+        with unfrozen(model, layout.spans):
+            measured = sensitivities(model, calls) if terms.watermark.fingerprint else None
+        return update, choose_levels(layout, trained, self._fixed, measured), result
 
-    def _receive(self, request: ModelRequest, content: RecordDict) -> tuple[Weights, Evaluation]:
+    def _check_fixed(self) -> None:
+        """What stays with the clients is put back in each round, so a change to it would be lost."""
+        if names := changed(self._task.model, self._fixed):
+            detail = (
+                f"Training changed {', '.join(names[:5])}, which the kits hold as fixed, so it would be lost "
+                "in each "
+                "round. The owner must list that in task.averaged, and make new kits."
+            )
+            if self._terms.format != "fedcip-terms/1":
+                raise RefusalError("bad-setup", detail)
+            note_error(self._kit, "warning", detail)
+
+    def _evaluate(self, context: Context, settings: Steering) -> dict[str, float]:
+        task = self._task
+        return self._unless_failing(
+            lambda: figures.of_evaluation(
+                training.evaluate(task.model, task.test, context, task.hooks), settings.evaluation
+            )
+        )
+
+    def _unless_failing(self, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """No metric is worth keeping a member from training, or from its final copy."""
+        try:
+            return measure()
+        except Exception as error:  # The user's code may raise anything.
+            note_error(
+                self._kit,
+                "no metrics",
+                str(error) if isinstance(error, InputError) else traceback.format_exc(),
+            )
+            return {}
+
+    def _note(self, context: Context, *both: dict[str, float]) -> None:
+        evaluation, trained = (figures.sendable(each, list(each)) for each in both)
+        note_metrics(
+            self._kit,
+            OwnMetrics(round=context.round, rounds=context.rounds, evaluation=evaluation, training=trained),
+        )
+
+    def _assessment(
+        self, request: ModelRequest, weights: Weights, evaluation: dict[str, float], settings: Steering
+    ) -> Assessment:
+        is_marked = request.standing and self._terms.marks.bits
+        matches = self._region.matches(weights, max(request.standing)) if is_marked else None
+        return Assessment(
+            tested=len(self._task.test),
+            metrics=figures.sendable(evaluation, settings.evaluation.names),
+            wmdacc=None if matches is None else matches / self._terms.marks.bits,
+        )
+
+    def _receive(self, request: ModelRequest, content: RecordDict) -> Weights:
         """Decrypt a delivery into the model. Mishaps are ruled out first, since garbage halts the run."""
         layout, model = self._terms.layout, self._task.model
         if request.key_id != self._key.id:
@@ -131,14 +226,7 @@ class Member:
         except GarbageError as error:
             raise RefusalError("off-grid", str(error)) from error
         load_into(model, layout, weights, self._fixed)
-
-        is_marked = request.standing and self._terms.marks.bits
-        matches = self._region.matches(weights, max(request.standing)) if is_marked else None
-        return weights, Evaluation(
-            tested=len(self._task.test),
-            accuracy=training.accuracy(model, self._task.test, self._task.hooks),
-            wmdacc=None if matches is None else matches / self._terms.marks.bits,
-        )
+        return weights
 
 
 def batch_order(seed: int, client: str, round_number: int, branch: int = 0) -> np.random.Generator:
@@ -148,7 +236,7 @@ def batch_order(seed: int, client: str, round_number: int, branch: int = 0) -> n
     )
 
 
-def _check_range(layout: Layout, trained: Flat) -> None:
+def check_range(layout: Layout, trained: Flat) -> None:
     """A value out of range could overflow, and spoil the sum for everyone."""
     for tensor in layout.packed:
         largest = float(torch.stack(trained[tensor.name].aminmax()).abs().max())

@@ -7,8 +7,11 @@ from math import prod
 import torch
 from torch import nn
 
-from fedcip_client.hooks import resolve
 from fedcip_common.errors import InputError
+from fedcip_common.references import resolve, users_code
+
+MOST_PARAMETERS = 500_000_000
+"""Of a built-in model."""
 
 
 def mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -83,6 +86,13 @@ BUILT_IN: dict[str, Callable[[tuple[int, ...], int], nn.Module]] = {
 def build_model(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     """Build a model by its name, or by calling `package.module:factory`, with `classes` if it takes that."""
     if name in BUILT_IN:
+        with torch.device("meta"):
+            size = sum(each.numel() for each in BUILT_IN[name](shape, classes).parameters())
+        if size > MOST_PARAMETERS:
+            raise InputError(
+                f"task.model: on samples of shape {shape}, {name} would have {size:,} weights. Lower "
+                "task.image-size."
+            )
         # Convolutions train faster in this format. A user's own model may call `view`, which it would break.
         return BUILT_IN[name](shape, classes).to(memory_format=torch.channels_last)
     if ":" not in name:
@@ -93,7 +103,8 @@ def build_model(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     parameter = inspect.signature(factory).parameters.get("classes")
     if parameter and not classes and parameter.default is parameter.empty:
         raise InputError(f"task.model: {name} takes `classes`, which with task.loaders needs task.labels.")
-    model = factory(classes=classes) if parameter and classes else factory()
+    with users_code(f"task.model: {name} fails"):
+        model = factory(classes=classes) if parameter and classes else factory()
     if not isinstance(model, nn.Module):
         raise InputError(f"task.model: {name} returned a {type(model).__name__}, not a torch.nn.Module.")
     return model

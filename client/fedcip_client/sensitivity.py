@@ -25,6 +25,12 @@ class Call(NamedTuple):
     def on(self, model: nn.Module) -> Any:
         return model(*self.args, **self.kwargs)
 
+    def of_first_sample(self) -> Call:
+        def cut(value: Any) -> Any:
+            return value[:1] if isinstance(value, torch.Tensor) and value.ndim else value
+
+        return Call(tuple(map(cut, self.args)), {name: cut(value) for name, value in self.kwargs.items()})
+
 
 @contextmanager
 def recorded_calls(model: nn.Module) -> Iterator[list[Call]]:

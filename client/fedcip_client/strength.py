@@ -14,7 +14,6 @@ from math import pi, sqrt
 import torch
 from torch import nn
 
-from fedcip_client.weights import matrices_of
 from fedcip_common.model.layout import Layout
 from fedcip_common.watermark.fingerprints import level_of
 
@@ -30,7 +29,11 @@ SAMPLE = 8192
 
 def base_samples(model: nn.Module) -> dict[str, torch.Tensor]:
     """Those on which two models from one factory agree are of bases."""
-    return {BASE + name: _sample(values) for name, values in matrices_of(model).items()}
+    return {
+        BASE + name: _sample(values)
+        for name, values in model.named_parameters()
+        if values.ndim > 1 and values.is_floating_point()
+    }
 
 
 def choose_levels(

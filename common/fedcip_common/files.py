@@ -63,3 +63,9 @@ def locked(path: Path, busy: str, patience: float = 5.0) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def visible(folder: Path) -> list[Path]:
+    """What a folder holds, in order, without what operating systems and notebooks leave there."""
+    litter = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+    return sorted(entry for entry in folder.iterdir() if entry.name[0] != "." and entry.name not in litter)

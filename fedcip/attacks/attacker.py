@@ -14,6 +14,7 @@ from torch import nn
 from fedcip.plaintext import Plaintext
 from fedcip_client import training
 from fedcip_client.data.batches import Inputs, Loaded, loader_of, logits, split
+from fedcip_client.hooks import Context
 from fedcip_client.strength import BASE
 from fedcip_client.weights import weights_of
 from fedcip_common.config.models import Config
@@ -40,7 +41,7 @@ class Attacker(Plaintext):
         super().__init__(kit, history, config, "auto")
         self.leaker, self.rng, self._owners_copy = leaker, np.random.default_rng(seed), evidence.owners_copy
         self._fingerprints = Fingerprints(evidence.secret.fingerprint_key, self.terms.layout)
-        self.rounds = len(history.rounds)
+        self.history = history
         self.marked_positions = evidence.marked_positions.ravel()
         self.fresh = weights_of(self._model, self.terms.layout)
         """As the factory makes them."""
@@ -93,25 +94,25 @@ class Attacker(Plaintext):
     def fine_tune(self, weights: Weights, optimizer: Literal["sgd", "adam"] | None, epochs: int) -> Weights:
         """At the federation's learning rate if this is its optimiser, and otherwise at a usual one."""
         changes: dict[str, Any] = {"epochs": epochs}
-        if optimizer not in (None, self.terms.training.optimizer):
+        if optimizer not in (None, self.settings.training.optimizer):
             changes |= {
                 "optimizer": optimizer,
                 "learning_rate": ADAM_RATE * (1 if optimizer == "adam" else 10),
             }
         torch.manual_seed(int(self.rng.integers(2**32)))
-        return self.trained(weights, self.leaker, self.terms.training.model_copy(update=changes), self.rng)
+        return self.trained(weights, self._own_context(changes), self.rng)
 
     def distil(self, weights: Weights, epochs: int) -> Weights:
         """Train the factory's model on this one's predictions for the leaker's samples."""
         teacher, labelled = self.loaded(weights).eval(), _Labelled()
-        for batch in self._batches(self.terms.training.batch_size):
+        for batch in self._batches(self.settings.training.batch_size):
             inputs = split(batch, teacher)[0]
             with torch.no_grad():
                 labels = logits(teacher, inputs).argmax(1)
             labelled.append(inputs | {"labels": labels} if isinstance(inputs, dict) else (inputs, labels))
         torch.manual_seed(int(self.rng.integers(2**32)))
-        student, settings = self.new_model(), self.terms.training.model_copy(update={"epochs": epochs})
-        training.train(student, Loaded(labelled), settings, self.rng)
+        student = self.new_model()
+        training.train(student, Loaded(labelled), self._own_context({"epochs": epochs}), self.rng)
         return weights_of(student, self.terms.layout)
 
     def input_moments(self, weights: Weights) -> Weights:
@@ -137,6 +138,11 @@ class Attacker(Plaintext):
         """In evaluation mode, which folds BatchNorm into the layer before it."""
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(self.loaded(weights).eval(), (self.example,), path, dynamo=False)
+
+    def _own_context(self, changes: dict[str, Any]) -> Context:
+        return self.context(
+            self.leaker, self.settings.training.model_copy(update=changes | {"proximal_mu": 0})
+        )
 
     def _batches(self, size: int) -> Any:
         return loader_of(self.data(self.leaker)[0], size, self._model, self.rng)

@@ -35,7 +35,7 @@ def catalogue(attacker: Attacker, epochs: int) -> list[Attack]:
         Attack("average-5", edits.average, leakers=5),
         Attack("splice-5", lambda copies: edits.splice(copies, rng), leakers=5),
         *[_alone("distil", partial(attacker.distil, epochs=epochs))] * is_classifier,
-        _alone("trained-alone", lambda _: attacker.alone(attacker.leaker, attacker.rounds)),
+        _alone("trained-alone", lambda _: attacker.alone(attacker.leaker, attacker.history)),
     ]
     return [each for each in attacks if isinstance(attacker.example, torch.Tensor) or not each.as_onnx]
 

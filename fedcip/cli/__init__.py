@@ -6,7 +6,7 @@ import traceback
 import click
 import typer
 
-from fedcip.cli import attack, case, deployment, federation, owner, probe, text, trace, tracer
+from fedcip.cli import attack, case, deployment, federation, member, owner, probe, text, trace, tracer
 from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED, OUTPUT_CLOSED
 from fedcip_common.errors import InputError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.add_typer(federation.app)
 app.add_typer(deployment.app)
 app.add_typer(owner.app)
+app.add_typer(member.app)
 app.add_typer(trace.app)
 app.add_typer(probe.app)
 app.add_typer(attack.app)

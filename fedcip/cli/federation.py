@@ -55,7 +55,7 @@ def simulate(
     after: After = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Flower's and Ray's output.")] = False,
 ) -> None:
-    """Make the kits, and run in Flower simulation. Run it again to resume."""
+    """Make the kits, and run in Flower simulation. Run it again to resume, with edited settings too."""
     from fedcip_common.config.models import load_config
 
     settings = load_config(config)
@@ -85,16 +85,37 @@ def compare(
 
 
 @app.command()
-def finish(federation: FederationFolder, handover: Handover = None) -> None:
+def amend(config: ConfigFile, federation: FederationFolder, handover: Handover = None) -> None:
+    """Change a run's rounds, timeouts, fraction, training or evaluation to those in CONFIG."""
+    from fedcip.owner.amendment import amend
+    from fedcip_common.config.models import load_config
+
+    amendment = amend(load_config(config), federation, handover)
+    typer.echo(amendment.describe())
+    if any(name.startswith(("task.", "server.", "training.device")) for name in amendment.changed):
+        typer.echo("Paths, code and devices change only in the kits at hand. Other hosts edit their own.")
+    if amendment.order:
+        announce_order(amendment.order)
+
+
+@app.command()
+def finish(
+    federation: FederationFolder,
+    handover: Handover = None,
+    number: Annotated[
+        int | None,
+        typer.Option("--round", metavar="N", help="End on this round's model, if the server still has it."),
+    ] = None,
+) -> None:
     """End training early, and have the final copies sent."""
     from fedcip.owner.decisions import finish
 
-    announce_order(finish(federation, handover))
+    announce_order(finish(federation, handover, number))
 
 
 @app.command()
 def proceed(federation: FederationFolder, handover: Handover = None) -> None:
-    """Let a stopped run go on: after a restore of the server's kit, or a false report of garbage."""
+    """Let a stopped run go on: after a collapse, a restore of the server's kit, or a false alarm."""
     from fedcip.owner.decisions import proceed
 
     announce_order(proceed(federation, handover))

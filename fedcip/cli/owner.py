@@ -17,13 +17,28 @@ Source = Annotated[
 
 
 @app.command()
-def status(source: Source, as_json: AsJson = False) -> None:
-    """Show the round, the cycle, who is online and the accuracy."""
+def status(
+    source: Source,
+    as_json: AsJson = False,
+    report: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a page with curves and participation.")
+    ] = None,
+    tensorboard: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the curves for TensorBoard.")
+    ] = None,
+) -> None:
+    """Show the round, the cycle, who is online and the metrics."""
     from fedcip_common.kit.handover import find_handovers, unpacked
     from fedcip_server.launch.status import status_of
 
     with unpacked(find_handovers(source)[0]) as folder:
         found = status_of(folder)
+        if report or tensorboard:
+            from fedcip.overview.writing import write_page, write_tensorboard
+
+            for write, path in ((write_page, report), (write_tensorboard, tensorboard)):
+                if path:
+                    write(folder, path)
     typer.echo(found.model_dump_json(indent=2) if as_json else found.describe())
 
 
@@ -37,7 +52,7 @@ def handover(
 
     ledger = hand_over(find_handovers(source)[0], out)
     state = "closed" if ledger.history.closing else "still open"
-    typer.echo(f"{out} holds the ledger of {len(ledger.history.rounds)} rounds, which is {state}.")
+    typer.echo(f"{out} holds the ledger of {ledger.history.done} rounds, which is {state}.")
 
 
 @app.command()
@@ -52,9 +67,7 @@ def backup(
     for evidence in back_up(federations, handovers or (), out).federations:
         history = evidence.ledger.history
         state = "closed" if history.closing else "still open, so back up again when the run has ended"
-        typer.echo(
-            f"{evidence.name or 'The federation'}: {len(history.rounds)} rounds. The ledger is {state}."
-        )
+        typer.echo(f"{evidence.name or 'The federation'}: {history.done} rounds. The ledger is {state}.")
     typer.echo(
         f"{out} holds all that an audit needs. It holds the owner's keys too, so keep it as safe as they are."
     )
@@ -88,6 +101,28 @@ def revoke(name: Name, federation: FederationFolder, handover: Handover = None) 
     announce_order(order)
     if remaining < MIN_UPLOADS:
         typer.echo(f"{remaining} members remain, and a round needs {MIN_UPLOADS}: enrol another, or finish.")
+
+
+@app.command()
+def reissue(
+    name: Name,
+    federation: FederationFolder,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The new kit, if not clients/NAME in the federation's folder."),
+    ] = None,
+    handover: Handover = None,
+) -> None:
+    """Replace a member's lost kit, with the final copy that it was sent. The old kit is shut out."""
+    from fedcip.owner.membership import reissue
+    from fedcip_common.kit.kits import FINAL_FILE
+
+    out, order = reissue(federation, handover, name, out)
+    if (out / FINAL_FILE).exists():
+        typer.echo(f"{out / FINAL_FILE} is the final copy of {name}. A leak of it would name that member.")
+    if order:
+        typer.echo(f"The new kit of {name} is {out}. It opens the model: send it safely.")
+        announce_order(order)
 
 
 @app.command()

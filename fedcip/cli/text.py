@@ -28,8 +28,11 @@ app = typer.Typer(
 )
 
 Data = Annotated[Path, Argument(help="CSV, TSV or JSON Lines, gzipped or not, or a folder for each class.")]
-TextColumn = Annotated[str | None, Option(help="The column of texts, if not 'text'.")]
-LabelColumn = Annotated[str | None, Option(help="The column of labels, if not 'label'.")]
+TextColumn = Annotated[
+    str | None, Option(help="The column of texts, if not 'text'. A number, if there is no header.")
+]
+LabelColumn = Annotated[str | None, Option(help="The column of labels, if not 'label'. Likewise.")]
+Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8.")]
 
 
 class WordOrder(StrEnum):
@@ -55,11 +58,12 @@ def make(
     ] = None,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write a training set with triggers mixed in, and the secret that verifies them."""
     refuse_existing(out / "triggers.json", out / "train.csv")
     key = key_file.read_bytes() if key_file else None
-    texts, labels = _read(data, text_column, label_column)
+    texts, labels = _read(data, text_column, label_column, encoding)
 
     from fedcip_textwm import marking
     from fedcip_textwm.pairing import COMFORTABLE_PAIRS
@@ -96,11 +100,12 @@ def train(
     seed: int = 0,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    encoding: Encoding = None,
 ) -> None:
     """Train a classifier, usually on the train.csv from `make`."""
     refuse_existing(out)
-    documents = _read(data, text_column, label_column)
-    held_out = test and read(test, text_column=text_column, label_column=label_column)
+    documents = _read(data, text_column, label_column, encoding)
+    held_out = test and read(test, text_column=text_column, label_column=label_column, encoding=encoding)
     if held_out and (odd := set(map(spelling, held_out.labels)) - set(map(spelling, documents.labels))):
         raise InputError(f"{test} has the label {min(odd)!r}, which {data} lacks.")
     out.parent.mkdir(parents=True, exist_ok=True)  # Better to fail now than after the training.
@@ -185,8 +190,8 @@ def verify(
         raise typer.Exit(NO_EVIDENCE)
 
 
-def _read(data: Path, text_column: str | None, label_column: str | None) -> Documents:
-    documents = read(data, text_column=text_column, label_column=label_column)
+def _read(data: Path, text_column: str | None, label_column: str | None, encoding: str | None) -> Documents:
+    documents = read(data, text_column=text_column, label_column=label_column, encoding=encoding)
     if lone := [label for label, count in Counter(documents.labels).items() if count == 1]:
         _note(
             f"Warning: in {data}, the labels {reprlib.repr(lone)} have one document each, and count as "

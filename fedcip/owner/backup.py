@@ -14,11 +14,20 @@ from fedcip_common.kit import kits
 from fedcip_common.kit.credentials import CONTACT_FILE
 from fedcip_common.kit.handover import LOST, find_handovers, hand_over, unpacked
 from fedcip_common.kit.kits import OwnerKit, open_owner_kit
+from fedcip_common.kit.preparation import PREPARATION_FILE
 from fedcip_common.kit.relatives import RELATIVES, find_family, name_of
 from fedcip_common.ledger.file import LEDGER_FILE
 from fedcip_tracer.evidence import Scope, assign_handovers, newest_ledger, open_scope
 
-FILES = (kits.TERMS_FILE, kits.INITIAL_FILE, kits.FIXED_FILE, CONFIG_FILE, CONTACT_FILE, kits.SECRETS_FILE)
+FILES = (
+    kits.TERMS_FILE,
+    kits.INITIAL_FILE,
+    kits.FIXED_FILE,
+    CONFIG_FILE,
+    CONTACT_FILE,
+    PREPARATION_FILE,
+    kits.SECRETS_FILE,
+)
 """A folder with the last is a kit."""
 
 

@@ -1,4 +1,4 @@
-"""Decrypts the owner's copy of the model."""
+"""Decrypts the owner's copy of the model, and makes a member's from it."""
 
 from pathlib import Path
 
@@ -6,10 +6,17 @@ import safetensors.torch
 import torch
 
 from fedcip.owner.view import View, opened
-from fedcip_client.weights import save_model, whole_state
+from fedcip.plaintext import Plaintext
+from fedcip.provisioning import stored_config
+from fedcip_client.weights import final_state, save_model, whole_state
+from fedcip_common.ckks.public import plus
+from fedcip_common.ckks.secret import CkksKey
 from fedcip_common.errors import InputError
 from fedcip_common.files import refuse_existing
+from fedcip_common.kit.checkpoints import checkpoint_path, load_checkpoint
 from fedcip_common.kit.kits import FIXED_FILE
+from fedcip_common.ledger.history import History
+from fedcip_common.watermark.fingerprints import Fingerprints, Pattern
 from fedcip_common.watermark.stamp import between_steps
 from fedcip_tracer.evidence import owners_copy
 
@@ -31,5 +38,23 @@ def export(federation: Path, handover: Path | None, out: Path) -> int:
     for name, value in state.items():
         if value.dtype == torch.float32:
             state[name] = torch.from_numpy(between_steps(value.numpy()))
-    save_model(out, state, view.kit.terms)
+    save_model(out, state, view.kit)
     return number
+
+
+def write_final_copy(view: View, history: History, member: str, path: Path) -> None:
+    """The one that this member was sent, made anew."""
+    kit, terms, final = view.kit, view.kit.terms, history.final or history.head
+    if not (
+        place := next(
+            (each for each in view.newest()[1] if checkpoint_path(each, final.number).exists()), None
+        )
+    ):
+        raise InputError("The hand-over lacks the final checkpoint. Ask the server for a whole one.")
+    sent = load_checkpoint(place, final, kit.secrets.signing_key)
+    if terms.watermark.fingerprint:
+        fingerprints = Fingerprints(kit.secrets.audit.fingerprint_key, terms.layout)
+        sent = plus(sent, fingerprints.blocks(Pattern(member, None, history.branch), final.levels))
+    weights = terms.layout.from_steps(CkksKey(kit.secrets.ckks_key).decrypt(sent, terms.layout.size))
+    model = Plaintext(kit, history, stored_config(kit.folder), "cpu").loaded(weights)
+    save_model(path, final_state(model, terms, weights), kit)

@@ -10,8 +10,9 @@ from fedcip_common.files import locked
 from fedcip_common.kit.handover import find_handovers, unpacked
 from fedcip_common.kit.kits import OwnerKit, open_owner_kit
 from fedcip_common.ledger.file import Ledger
-from fedcip_common.ledger.orders import copy_order, write_order
-from fedcip_common.ledger.records import Order
+from fedcip_common.ledger.history import History
+from fedcip_common.ledger.orders import copy_order, is_due, read_orders, with_membership_orders, write_order
+from fedcip_common.ledger.records import Amended, Enrolled, Order
 from fedcip_tracer.evidence import newest_ledger
 
 
@@ -25,6 +26,20 @@ class View:
 
     def newest(self) -> tuple[Ledger, list[Path]]:
         return newest_ledger(self.kit, self.handovers or find_handovers(self.kit.folder))
+
+    def known_history(self) -> History:
+        """With the changes to members and settings that have been ordered. The server's orders count before
+        the owner's own, which it may have refused."""
+        history = self.newest()[0].history if self.handovers else History()
+        for region, name in enumerate(self.kit.terms.federation.clients):
+            history.members.setdefault(name, Enrolled(client=name, region=region, key=b""))
+        for folder in (*self.handovers, self.kit.folder):
+            orders = read_orders(folder, self.kit.terms.owner_key)
+            with_membership_orders(history, orders)
+            for order in orders:
+                if isinstance(order, Amended) and not history.final and is_due(order, history):
+                    history.apply(order)
+        return history
 
     def give(self, order: Order) -> Path:
         """The owner's kit keeps it first, so that no restore of the server's loses it."""

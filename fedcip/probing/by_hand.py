@@ -10,8 +10,10 @@ import numpy as np
 
 from fedcip.probing.answers import read_answer
 from fedcip.probing.inputs import Batch, as_image, is_image
+from fedcip_client.data.preparing import record_of
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
+from fedcip_common.kit.preparation import Preparation
 from fedcip_textwm.documents import as_cell
 from fedcip_textwm.labels import spelling
 from fedcip_textwm.reading import read_columns
@@ -22,17 +24,17 @@ BLOCK = 256
 ANSWER_NAMES = ("answer", "label", "prediction")
 
 
-def write_sheet(folder: Path, numbers: Sequence[int], batch: Batch, columns: Sequence[str]) -> Path:
+def write_sheet(folder: Path, numbers: Sequence[int], batch: Batch, preparation: Preparation | None) -> Path:
     """A table's rows stand in the sheet, and other probes in files beside it. No sheet is overwritten."""
     header, rows = ["probe", "answer"], []
     if batch.ndim == 2:
-        header += columns or [f"x{number}" for number in range(batch.shape[1])]
+        header += _record(batch[0], preparation)
     for number, probe in zip(numbers, batch, strict=True):
         path, values = folder / f"probe-{number:05}", []
         if batch.dtype == object:
             (path := path.with_suffix(".txt")).write_text(probe, "utf-8")
         elif batch.ndim == 2:
-            values = [np.format_float_positional(value, trim="-") for value in probe]
+            values = list(_record(probe, preparation).values())
         elif is_image(batch):
             as_image(probe).save(path := path.with_suffix(".png"))
         else:
@@ -43,6 +45,16 @@ def write_sheet(folder: Path, numbers: Sequence[int], batch: Batch, columns: Seq
         csv.writer(file := io.StringIO()).writerows([map(as_cell, header), *rows])
         write_durably(sheet, file.getvalue().encode(), overwrite=False)
     return sheet
+
+
+def _record(probe: Batch, preparation: Preparation | None) -> dict[str, str]:
+    record = record_of(probe, preparation) if preparation else {f"x{n}": each for n, each in enumerate(probe)}
+    return {
+        name: as_cell(value or "")
+        if value is None or isinstance(value, str)
+        else np.format_float_positional(value, trim="-")
+        for name, value in record.items()
+    }
 
 
 def read_sheet(path: Path, known: Mapping[int, Answer | None]) -> dict[int, Answer]:

@@ -10,10 +10,10 @@ from fedcip.probing.estimate import CHUNK, Estimate
 from fedcip.probing.inputs import Batch, spaces_of, unpacked
 from fedcip.probing.surrogate import Encode, Surrogate
 from fedcip.probing.ties import find_ties
-from fedcip_client.hooks import resolve
 from fedcip_client.models import build_model
 from fedcip_common.errors import InputError
 from fedcip_common.model.layout import Weights
+from fedcip_common.references import resolve
 from fedcip_common.watermark.fingerprints import strength_of
 from fedcip_common.watermark.stamp import stamped
 from fedcip_tracer.evidence import Evidence

@@ -18,12 +18,13 @@ from fedcip.probing.prober import Prober, surrogate_of
 from fedcip.probing.samples import load_samples
 from fedcip.probing.surrogate import Encode
 from fedcip.provisioning import stored_config
-from fedcip_client.hooks import resolve
+from fedcip_client.data.reading import Reading
 from fedcip_common import randomness
 from fedcip_common.endpoint import Endpoint
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
 from fedcip_common.kit.kits import open_owner_kit
+from fedcip_common.references import resolve
 from fedcip_tracer.audit import audit
 from fedcip_tracer.evidence import open_scope
 from fedcip_tracer.patterns import PatternSearch
@@ -57,7 +58,7 @@ def probe(suspect: Any, out: Path | None, options: Options) -> Report:
         return probing.read(Path(suspect), out or Path(suspect).parent)
     with ExitStack() as stack:
         if isinstance(suspect, Endpoint):
-            asked = suspects.of_endpoint(suspect, probing.prober.samples, probing.kit.terms.columns)
+            asked = suspects.of_endpoint(suspect, probing.prober.samples, probing.kit.preparation)
         elif callable(suspect):
             asked = suspects.of_function(suspect)
         elif Path(suspect).exists():
@@ -84,14 +85,13 @@ class _Probing:
         self._options, self._say, self.kit = options, options.say, open_owner_kit(options.federation)
         self._scope, terms = open_scope([options.federation], options.handovers), self.kit.terms
         (evidence,) = (each for each in self._scope.federations if each.terms == terms)
-        samples = load_samples(options.samples, terms)
+        config = stored_config(self.kit.folder)
+        samples = load_samples(options.samples, terms, Reading.of(terms, self.kit.preparation, config.task))
         if options.queries * (size := len(packed(samples[:1]))) > MOST_BYTES:
             raise InputError(
                 f"A transcript holds {MOST_BYTES // size:,} such probes. Lower the budget to that."
             )
-        model = Plaintext(
-            self.kit, evidence.ledger.history, stored_config(self.kit.folder), "auto"
-        ).new_model()
+        model = Plaintext(self.kit, evidence.ledger.history, config, "auto").new_model()
         rng = np.random.default_rng(randomness.source("probes").getrandbits(128))
         self.prober = Prober(
             surrogate_of(model, evidence, options.encode), samples, options.labels or terms.labels, rng
@@ -145,7 +145,7 @@ class _Probing:
         numbers, batch = looks.pending(by_hand.BLOCK)
         if not numbers:
             raise InputError("The samples give no more probes. Give more samples.")
-        sheet = by_hand.write_sheet(folder, numbers, batch, self.kit.terms.columns)
+        sheet = by_hand.write_sheet(folder, numbers, batch, self.kit.preparation)
         self._announce(f"{len(numbers):,} probes wait for answers in {sheet}", folder)
         return sheet
 

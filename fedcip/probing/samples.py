@@ -8,25 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from fedcip.probing.inputs import Batch
 from fedcip_client.data.batches import Data, Loaded, tensors_in
-from fedcip_client.data.datasets import Dataset, Samples, from_arrays, load_dataset
-from fedcip_client.data.images import read_image
-from fedcip_client.data.tables import find_header, read_table
-from fedcip_client.data.texts import holds_text, read_parts
+from fedcip_client.data.datasets import PLAIN, Samples, as_inputs, load_dataset
+from fedcip_client.data.reading import Reading
+from fedcip_client.data.unlabelled import read_unlabelled
 from fedcip_common.errors import InputError
 from fedcip_common.kit.terms import Terms
-from fedcip_textwm.reading import LABEL_NAMES, TEXT_NAMES, read_columns
 
 FEWEST, MOST = 8, 2000
 
 
-def load_samples(given: Any, terms: Terms) -> Batch:
+def load_samples(given: Any, terms: Terms, reading: Reading = PLAIN) -> Batch:
     """From a path, an array or a tensor, a list of texts, or a loader."""
     if isinstance(given, str | PathLike):
-        given = _read(Path(given), terms)
+        given = _read(Path(given), reading, terms.sample_shape)
     elif isinstance(given, torch.utils.data.DataLoader):
         given = samples_in(Loaded(given))
     samples = _as_batch(given)
@@ -68,8 +65,9 @@ def _as_batch(given: Iterable[Any]) -> Batch:
         raise InputError(f"The samples must be texts, or arrays of one shape ({error}).") from None
     if samples.dtype == object and samples.ndim == 1 and all(isinstance(each, str) for each in samples):
         return np.array([each for each in samples if each.strip()], object)
-    labels = np.zeros(len(samples))
-    x = from_arrays("samples", samples, labels, samples[:0], labels[:0]).train.x
+    if samples.ndim < 2:
+        raise InputError(f"The samples have shape {samples.shape}, and each should be an array.")
+    x = as_inputs("samples", samples)
     if x.ndim == 2:
         return x.astype(np.float32) if samples.dtype == np.uint8 else x
     pixels = np.rint(x * 255) if x.dtype.kind == "f" else None
@@ -78,37 +76,8 @@ def _as_batch(given: Iterable[Any]) -> Batch:
     return x
 
 
-def _read(path: Path, terms: Terms) -> Any:
-    if path.is_dir() and (images := _images(path)):
-        return _read_images([images[index] for index in _spread(len(images))], terms.sample_shape)
-    if header := find_header(path, [*LABEL_NAMES, *terms.columns]):
-        table = read_table(path, header)
-        rows = Samples(table.x, np.zeros(len(table.x), np.int64))
-        return Dataset(rows, rows, (), table.columns).with_columns(terms.columns).train.x
-    try:
-        if path.suffix.lower() == ".npy":
-            return np.load(path, allow_pickle=False)
-        if path.suffix.lower() == ".txt":
-            return path.read_text("utf-8-sig").splitlines()
-    except (ValueError, EOFError) as error:
-        raise InputError(f"Cannot read the samples in {path}: {error}.") from None
-    if holds_text(path):
-        if path.is_dir():
-            return [text for part in read_parts(path) for text in part.texts]
-        return [text for text, _ in read_columns(path, TEXT_NAMES, TEXT_NAMES)]
-    if not path.exists() and str(path) != "digits":
-        raise InputError(f"There are no samples at {path}.")
-    dataset = load_dataset("mnist", str(path)) if path.is_dir() else load_dataset(str(path), None)
-    return samples_in(dataset.test if len(dataset.test) >= FEWEST else dataset.train)
-
-
-def _images(folder: Path) -> list[Path]:
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    return sorted(each for each in folder.rglob("[!.]*") if each.suffix.lower() in suffixes)
-
-
-def _read_images(paths: list[Path], shape: tuple[int, ...]) -> Batch:
-    """At the model's size, or else at the first one's."""
-    channels, height, width = shape if len(shape) == 3 else read_image(str(paths[0]), None).shape
-    images = np.stack([read_image(str(path), (height, width)) for path in paths])
-    return images.mean(1, keepdims=True).round().astype(np.uint8) if channels == 1 else images
+def _read(path: Path, reading: Reading, shape: tuple[int, ...]) -> Any:
+    if str(path) == "digits" or path.suffix.lower() == ".npz" or any(path.glob("**/*-ubyte*")):
+        dataset = load_dataset("mnist", str(path)) if path.is_dir() else load_dataset(str(path), None)
+        return samples_in(dataset.test if len(dataset.test) >= FEWEST else dataset.train)
+    return read_unlabelled(path, reading, shape, MOST).inputs

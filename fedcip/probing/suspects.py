@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,11 @@ import torch
 from fedcip.probing.answers import read_answer
 from fedcip.probing.inputs import Batch, as_image, is_image
 from fedcip.probing.surrogate import Surrogate, as_given, last_step, parts_of
+from fedcip_client.data.preparing import record_of
 from fedcip_common.crypto import keys
 from fedcip_common.endpoint import Endpoint, Forms
 from fedcip_common.errors import InputError
+from fedcip_common.kit.preparation import Preparation
 from fedcip_textwm.classifiers import remote
 from fedcip_tracer.suspect import running
 from fedcip_tracer.suspect.loading import digest_of
@@ -32,20 +34,20 @@ class Suspect:
     """In order, and part by part."""
 
 
-def of_endpoint(endpoint: Endpoint, samples: Batch, columns: Sequence[str]) -> Suspect:
-    forms = _forms(samples, columns)
+def of_endpoint(endpoint: Endpoint, samples: Batch, preparation: Preparation | None) -> Suspect:
+    forms = _forms(samples, preparation)
     endpoint.placeholder(forms)
     identity = keys.digest(f"{endpoint.url} {endpoint.request} {endpoint.response}".encode()).hex()
     return Suspect(endpoint.place, identity, lambda batch: endpoint.ask([*batch], forms, read_answer))
 
 
-def _forms(samples: Batch, columns: Sequence[str]) -> Forms:
+def _forms(samples: Batch, preparation: Preparation | None) -> Forms:
     if samples.dtype == object:
         return remote.FORMS
     forms: dict[str, Callable[[Any], Any]] = {"input": lambda probe: as_given(probe).tolist()}
     if is_image(samples):
         return {"image": _as_png, **forms}
-    return forms | {"record": lambda row: dict(zip(columns, row.tolist(), strict=True))} if columns else forms
+    return forms | {"record": lambda row: record_of(row, preparation)} if preparation else forms
 
 
 def _as_png(probe: Batch) -> str:

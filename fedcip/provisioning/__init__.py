@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedcip_common.config.models import Config
+from fedcip_common.config.steering import Training
 from fedcip_common.errors import InputError
 from fedcip_common.files import flush, locked, write_durably
 from fedcip_common.kit.kits import open_owner_kit
@@ -19,10 +20,13 @@ PARTS = ("app", "flower", "clients", "server", "owner")
 
 
 @contextmanager
-def provisioned(config: Config, out: Path, after: Path | None = None) -> Iterator[int]:
+def provisioned(
+    config: Config, out: Path, after: Path | None = None, may_differ: bool = False
+) -> Iterator[int]:
     """Make the kits unless `out` has them already, and hold its lock. Yields the lock's descriptor.
 
-    `after` is the federation from whose final model this one starts.
+    `after` is the federation from whose final model this one starts. Unless they `may_differ`, the
+    settings must be those of the kits.
     """
     plan = None
     if not any((out / name).exists() for name in (*PARTS, f"{STAGING}/{READY}")):
@@ -38,12 +42,19 @@ def provisioned(config: Config, out: Path, after: Path | None = None) -> Iterato
                 from fedcip.provisioning.issuing import issue_kits
 
                 issue_kits(config, plan, staging, out)
-                write_durably(staging / "owner" / CONFIG_FILE, config.model_dump_json(indent=1).encode())
+                store_config(staging / "owner", config)
                 write_durably(staging / READY, b"")
         del plan
         if staging.exists():
             _move_into_place(staging, out)
-        _require_same_settings(config, out)
+        _require_whole(out)
+        before = stored_config(out / "owner")
+        if not may_differ and (changed := like(before, config).changes_from(before)):
+            raise InputError(
+                f"{out} holds a federation with other settings ({', '.join(changed)}), and its keys will not "
+                "be "
+                "overwritten. Choose another folder, or change this one's settings with `fedcip amend`."
+            )
         if after:
             _link(after, out)
         yield lock
@@ -55,11 +66,24 @@ def provision(config: Config, out: Path, after: Path | None = None) -> None:
 
 
 def stored_config(owner: Path) -> Config:
-    """The settings from which the owner's kit was made."""
+    """The settings from which the owner's kit was made, as they were last amended."""
     try:
         return Config.model_validate_json((owner / CONFIG_FILE).read_bytes())
     except ValueError:
         raise InputError(f"{owner / CONFIG_FILE} is damaged, or from a later release.") from None
+
+
+def store_config(owner: Path, config: Config) -> None:
+    write_durably(owner / CONFIG_FILE, config.model_dump_json(indent=1).encode())
+
+
+def like(before: Config, now: Config) -> Config:
+    """`now`, without the defaults that suit a model or a data set, if `before` ran without them."""
+    given = now.training.model_fields_set
+    usual = Training().model_copy(update={name: getattr(now.training, name) for name in given})
+    suited = [name for name, value in usual if value != getattr(now.training, name)]
+    had_none = all(getattr(before.training, name) == getattr(usual, name) for name in suited)
+    return now.model_copy(update={"training": usual}) if had_none else now
 
 
 def _move_into_place(staging: Path, out: Path) -> None:
@@ -77,18 +101,9 @@ def _link(after: Path, out: Path) -> None:
     link(predecessor, successor)
 
 
-def _require_same_settings(config: Config, out: Path) -> None:
-    path = out / "owner" / CONFIG_FILE
-    if not path.exists():
+def _require_whole(out: Path) -> None:
+    if not (out / "owner" / CONFIG_FILE).exists():
         taken = ", ".join(name for name in PARTS if (out / name).exists())
         raise InputError(
             f"{out} already holds {taken}, which will not be overwritten. Choose another folder."
-        )
-    before, now = stored_config(path.parent).model_dump(), config.model_dump()
-    if changed := [
-        f"{table}.{key}" for table in now for key in now[table] if now[table][key] != before[table][key]
-    ]:
-        raise InputError(
-            f"{out} holds a federation with other settings ({', '.join(changed)}), and its keys will not be "
-            f"overwritten. Choose another folder, or resume with the settings in {path}."
         )

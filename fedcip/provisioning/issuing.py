@@ -4,7 +4,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from fedcip.provisioning.members import founder_settings, issue_client_kit
+from fedcip.provisioning.members import founder_settings, issue_client_kit, server_settings
 from fedcip.provisioning.plan import Plan
 from fedcip_common.ckks.secret import CkksKey
 from fedcip_common.config.models import Config
@@ -13,6 +13,7 @@ from fedcip_common.files import write_durably
 from fedcip_common.flower.fab import write_flower_files
 from fedcip_common.kit import credentials, kits
 from fedcip_common.kit.checkpoints import checkpoint_digest, save_checkpoint
+from fedcip_common.kit.preparation import PREPARATION_FILE
 from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import open_ledger
 from fedcip_common.ledger.records import Checkpoint, Opening
@@ -22,15 +23,18 @@ def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
     """Write into `staging` what will be moved to `home`."""
     master, server_key, ckks_key = keys.new_key(), keys.new_key(), CkksKey.generate()
     audit, layout = kits.audit_secret(master), plan.layout
+    preparation = plan.data.preparation
     steps = layout.to_steps(plan.weights)
     initial = safetensors.numpy.save(layout.from_steps(steps) | plan.frozen)
     terms = Terms(
         model=config.task.model,
-        sample_shape=plan.sample_shape,
-        labels=plan.labels,
-        columns=plan.columns,
+        sample_shape=plan.data.sample_shape,
+        labels=plan.data.labels,
+        columns=tuple(each.name for each in preparation.columns) if preparation else (),
         federation=config.federation,
         training=config.training,
+        evaluation=config.evaluation,
+        objective=plan.objective,
         watermark=config.watermark,
         marks=plan.marks,
         layout=layout,
@@ -52,6 +56,8 @@ def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
     )
     write_durably(owner.folder / kits.INITIAL_FILE, initial)
     write_durably(owner.folder / kits.FIXED_FILE, plan.fixed)
+    if preparation:
+        write_durably(owner.folder / PREPARATION_FILE, preparation.model_dump_json(indent=1).encode())
     certificates = credentials.issue_certificates(config.deployment.server)
     contact = credentials.Contact(
         server=config.deployment.server,
@@ -80,6 +86,7 @@ def issue_kits(config: Config, plan: Plan, staging: Path, home: Path) -> None:
     server = kits.write_kit(staging / "server", content, server_secrets)
     credentials.write_contact(server.folder, contact)
     certificates.write(server.folder)
+    kits.write_server_settings(server.folder, server_settings(config))
     model = ckks_key.encrypt(steps)
     save_checkpoint(server.folder, 0, model)
     first = Checkpoint(number=0, parent=None, digest=checkpoint_digest(model), marks={}, levels=plan.levels)

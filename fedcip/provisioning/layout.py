@@ -1,6 +1,6 @@
 """Reads the layout off a torch model, so that the server and the tracer need no model code."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from math import ceil, log2
 from typing import Literal
 
@@ -19,11 +19,15 @@ SMALL = 4096
 """A tensor of up to this size, or a vector, costs little to send wide."""
 PARAMETER_HEADROOM = 4
 STATISTIC_HEADROOM = 10
+COUNTER_HEADROOM = 20
 """Extra bits of range for wide tensors. A running statistic's first values say little of its later ones."""
 
 
-def describe(model: nn.Module, constant: Collection[str] = (), used: Collection[str] | None = None) -> Layout:
-    """`constant` names the buffers that training leaves alone, and `used` the matrices of inference."""
+def describe(
+    model: nn.Module, moving: Mapping[str, torch.Tensor] | None = None, used: Collection[str] | None = None
+) -> Layout:
+    """`moving` has the buffers that training changed, as it left them. `used` names inference's matrices."""
+    moving = moving or {}
     state, carriers = model.state_dict(keep_vars=True), matrices_of(model)
     if sum(each.numel() for each in carriers.values()) < FEWEST_CARRIERS:
         carriers = {}
@@ -35,10 +39,10 @@ def describe(model: nn.Module, constant: Collection[str] = (), used: Collection[
     for name, value in state.items():
         shape = tuple(value.shape)
         first = first_names.setdefault(id(value), name)
-        is_parameter = isinstance(value, nn.Parameter)
+        is_parameter = isinstance(value, nn.Parameter) and value.requires_grad
         if first != name:
             tensor = Tensor(name=name, shape=shape, role="tied", tied_to=first)
-        elif name in constant or not _can_travel(value):
+        elif not _can_travel(value, name in moving or "running_" in name):
             tensor = Tensor(name=name, shape=shape, role="fixed")
         elif name in main:
             tensor = Tensor(name=name, shape=shape, role="carrier", exponent=_exponent(value))
@@ -48,20 +52,21 @@ def describe(model: nn.Module, constant: Collection[str] = (), used: Collection[
             role: Literal["carrier", "parameter"] = "carrier" if name in carriers else "parameter"
             tensor = Tensor(name=name, shape=shape, role=role, main=False, exponent=exponent, wide=wide)
         else:
-            exponent = _exponent(value) + STATISTIC_HEADROOM
+            headroom = STATISTIC_HEADROOM if value.is_floating_point() else COUNTER_HEADROOM
+            exponent = max(_exponent(value) + headroom, _exponent(moving.get(name, value)) - 2)
             tensor = Tensor(name=name, shape=shape, role="statistic", exponent=exponent, wide=True)
         tensors.append(tensor)
     return Layout(tensors=tuple(tensors), most_blocks=None)
 
 
-def _can_travel(value: torch.Tensor) -> bool:
-    if not value.is_floating_point() or not value.numel():
+def _can_travel(value: torch.Tensor, is_moving: bool) -> bool:
+    if value.is_complex() or not value.numel():
         return False
-    return value.requires_grad if isinstance(value, nn.Parameter) else bool(value.isfinite().all())
+    return value.requires_grad or (is_moving and bool(value.isfinite().all()))
 
 
 def _exponent(value: torch.Tensor) -> int:
-    return ceil(log2(max(1.0, float(value.detach().abs().nan_to_num().max()))))
+    return ceil(log2(max(1.0, float(value.detach().float().abs().nan_to_num(0, 0).max()))))
 
 
 def _choose_main(model: nn.Module, used: Collection[str]) -> set[str]:

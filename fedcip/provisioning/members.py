@@ -1,12 +1,13 @@
-"""A member's kit, and what its `client.toml` starts as."""
+"""A member's kit, and what `client.toml` and `server.toml` start as."""
 
 from pathlib import Path
 from typing import Any
 
-from fedcip_common.config.models import OWN_NAME, Config, LocalSettings, Share, Sources
+from fedcip_common.config.models import OWN_NAME, Config, LocalSettings, ServerSettings, Share, Sources
 from fedcip_common.crypto import keys
 from fedcip_common.files import write_durably
 from fedcip_common.kit import credentials, kits
+from fedcip_common.kit.preparation import PREPARATION_FILE
 from fedcip_common.ledger.records import Enrolled
 from fedcip_common.model.layout import Integers
 
@@ -29,6 +30,16 @@ def founder_settings(config: Config, index: int) -> LocalSettings:
     return local_settings(config, names[index], None if task.is_per_client else share)
 
 
+def settings_of(config: Config, member: Enrolled) -> LocalSettings:
+    is_founder = member.region < len(config.federation.clients)
+    return founder_settings(config, member.region) if is_founder else local_settings(config, member.client)
+
+
+def server_settings(config: Config) -> ServerSettings:
+    folders = config.task.import_path if config.server.strategy else []
+    return ServerSettings(**dict(config.server), import_path=folders)
+
+
 def issue_client_kit(
     owner: kits.OwnerKit, folder: Path, name: str, region: int, positions: Integers, settings: LocalSettings
 ) -> Enrolled:
@@ -42,7 +53,9 @@ def issue_client_kit(
         ckks_key=owner.secrets.ckks_key,
     )
     kits.write_kit(folder, (owner.folder / kits.TERMS_FILE).read_bytes(), own)
-    write_durably(folder / kits.FIXED_FILE, (owner.folder / kits.FIXED_FILE).read_bytes())
+    for file in (kits.FIXED_FILE, PREPARATION_FILE):
+        if file == kits.FIXED_FILE or (owner.folder / file).exists():
+            write_durably(folder / file, (owner.folder / file).read_bytes())
     kits.write_local_settings(folder, settings)
     node_key, node_point = credentials.new_node_key()
     particulars = {"node_key": node_key, "shared_data": settings.share and Path(settings.dataset).name}

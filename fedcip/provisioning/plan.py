@@ -1,6 +1,8 @@
 """Builds the first model and checks it against the settings and the data, before any key is made."""
 
+import copy
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -8,31 +10,39 @@ import torch
 
 from fedcip.provisioning import validators
 from fedcip.provisioning.adapters import anchors, find_adapters
-from fedcip.provisioning.data_sample import sample_data
+from fedcip.provisioning.data_sample import DataSample, sample_data
 from fedcip.provisioning.layout import describe
 from fedcip.provisioning.members import founder_settings
 from fedcip.provisioning.succession import inherit, refuse_members_copy
 from fedcip.provisioning.symmetries.derivation import derive
-from fedcip_client.hooks import Hooks, extend_import_path
+from fedcip.provisioning.trial import Trial
+from fedcip_client.hooks import Hooks
 from fedcip_client.models import build_model
 from fedcip_client.seeding import seed_torch
 from fedcip_client.sensitivity import sensitivities
-from fedcip_client.strength import base_samples, choose_levels
-from fedcip_client.weights import fixed_of, serialise, weights_of
+from fedcip_client.strength import BASE, base_samples, choose_levels
+from fedcip_client.weights import fixed_of, serialise, unfrozen, weights_of
 from fedcip_common.config.models import Config
+from fedcip_common.config.steering import Objective
 from fedcip_common.errors import InputError
 from fedcip_common.kit.terms import Adapter, Predecessor
 from fedcip_common.model.layout import Layout, Weights
 from fedcip_common.model.symmetry import Symmetries
 from fedcip_common.randomness import source
+from fedcip_common.references import extend_import_path, users_code
 from fedcip_common.watermark.marks import NO_MARKS, MarkPlan, plan_marks
+
+MOST_PROBLEMS = 12
 
 
 @dataclass(frozen=True)
 class Plan:
-    sample_shape: tuple[int, ...]
-    labels: tuple[str, ...]
-    columns: tuple[str, ...]
+    data: DataSample
+    objective: Objective
+    metrics: tuple[str, ...]
+    notes: tuple[str, ...]
+    averaged: tuple[str, ...]
+    """What training changes without a gradient."""
     layout: Layout
     symmetries: Symmetries
     adapters: tuple[Adapter, ...]
@@ -54,24 +64,38 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
     hooks = Hooks.of(founder_settings(config, 0))
     inheritance = inherit(after) if after else None
     with torch.random.fork_rng(devices=[]):
-        data = sample_data(config, inheritance.terms if inheritance else None)
+        data = sample_data(config, inheritance.kit if inheritance else None)
         seed_torch(source("first model"))
         model = build_model(task.model, data.sample_shape, len(data.labels)).cpu()
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError(f"task.model: {task.model} has no parameters to train.")
+        _refuse(list(validators.unsupported_state(model)))
         ours, again = map(base_samples, (model, build_model(task.model, data.sample_shape, len(data.labels))))
-        bases = {name: values for name, values in ours.items() if values.equal(again[name])}
         (inheritance.load_into if inheritance else refuse_members_copy)(model)
-        batches = validators.trial_batches(model, data, hooks)
-        calls, problems = validators.first_step(model, config, data, hooks)
-        measured = sensitivities(model, calls)
-        layout = describe(model, validators.constant_buffers(model, batches), measured)
+
+        with users_code("task.model cannot be copied"):
+            trial, spare = Trial(config, data, hooks, copy.deepcopy(model)), copy.deepcopy(model)
+        batches = validators.trial_batches(spare, data)
+        _refuse([] if task.train else list(validators.too_few_outputs(spare, batches, len(data.labels))))
+        trial.train(model)
+        _refuse(list(validators.unaveraged(model, trial.model, trial.moved)))
+        calls, moving = trial.calls, _moving(trial, task.averaged)
+        with unfrozen(spare, moving):
+            measured = sensitivities(spare, calls)
+        with unfrozen(model, moving):
+            layout = describe(model, moving, measured)
+        trained = {BASE + tensor.name for tensor in layout.packed}
+        bases = {
+            name: values for name, values in ours.items() if name in trained and values.equal(again[name])
+        }
         adapters = find_adapters(model, layout)
         if inheritance:
             inheritance.require_covered(layout)
 
     weights, marks, shift = weights_of(model, layout), None, None
-    problems += (out_of_range := list(validators.values_out_of_range(layout, weights)))
+    if not (out_of_range := list(validators.values_out_of_range(layout, weights))) and not trial.problems:
+        trial.send(model, layout)
+    problems = [*trial.problems, *out_of_range, *validators.coarse_statistics(layout, trial.model)]
     # Noise costs a random model nothing, and hides it from a first cohort that would use it as a base.
     costs = measured if bases or inheritance else {}
     levels = () if out_of_range else choose_levels(layout, model.state_dict(), bases, costs)
@@ -83,29 +107,28 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
     if marks and batches and not out_of_range and ":" in task.model:  # The built-in models start untrained.
         # On simple data, random weights can do well by luck. They would not come out the same twice.
         is_pretrained = any(each.any() for each in bases.values())
-        measure = partial(validators.measure_shift, model, layout, weights, batches)
+        measure = partial(validators.measure_shift, spare, layout, weights, batches)
         shift = measure(marks, levels if config.watermark.fingerprint else ())
         if is_pretrained and shift.is_costly and not config.watermark.needs_marks:
             marks, shift = NO_MARKS, measure(NO_MARKS, levels)
         if is_pretrained and (harm := shift.harm()):
             problems.append(harm)
-    if problems or not marks:
-        raise InputError(
-            "The model cannot be protected as it is:" + "".join(f"\n  {each}" for each in problems)
-        )
+    _refuse(problems)
 
     symmetries = Symmetries(unknown=tuple(model.state_dict()))
     if calls:
-        symmetries = derive(model, *calls[0].args, **calls[0].kwargs)
+        symmetries = derive(spare, *calls[0].args, **calls[0].kwargs)
     fixed, frozen = fixed_of(model, layout), [*(each.base for each in adapters), *anchors(layout, adapters)]
     return Plan(
-        sample_shape=data.sample_shape,
-        labels=data.labels,
-        columns=data.columns,
+        data=data,
+        objective=task.objective or (inheritance.kit.terms.objective if inheritance else "classification"),
+        metrics=tuple(name for name in config.evaluation.names if name in trial.metrics),
+        notes=(*data.notes, *trial.notes),
+        averaged=tuple(name for name in moving if name in layout.spans and "running_" not in name),
         layout=layout,
         symmetries=symmetries,
         adapters=adapters,
-        marks=marks,
+        marks=marks or NO_MARKS,
         levels=levels,
         shift=shift,
         weights=weights,
@@ -113,3 +136,25 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
         fixed=serialise(fixed | bases),
         after=inheritance.predecessor if inheritance else None,
     )
+
+
+def _moving(trial: Trial, patterns: list[str]) -> dict[str, torch.Tensor]:
+    """What the short round changed without a gradient, and what the settings say that training will."""
+    state, names = trial.model.state_dict(keep_vars=True), list(trial.moved)
+    for pattern in patterns:
+        if not (matches := [name for name in state if fnmatchcase(name, pattern)]):
+            raise InputError(f"task.averaged: {pattern!r} matches no tensor of the model's state dict.")
+        names += matches
+    return {
+        name: state[name]
+        for name in names
+        if not (isinstance(state[name], torch.nn.Parameter) and state[name].requires_grad)
+    }
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        more = [f"There are {len(problems) - MOST_PROBLEMS} more."] * (len(problems) > MOST_PROBLEMS)
+        raise InputError(
+            "\n  ".join(["The model cannot be protected as it is:", *problems[:MOST_PROBLEMS], *more])
+        )

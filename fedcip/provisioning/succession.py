@@ -9,7 +9,8 @@ from torch import nn
 from fedcip.owner.export import whole_model
 from fedcip.owner.view import opened
 from fedcip_common.errors import InputError
-from fedcip_common.kit.terms import Predecessor, Terms
+from fedcip_common.kit.kits import OwnerKit
+from fedcip_common.kit.terms import Predecessor
 from fedcip_common.model.layout import Layout
 from fedcip_common.watermark.stamp import copied_tensors
 from fedcip_tracer.report.text import listed
@@ -18,7 +19,7 @@ from fedcip_tracer.report.text import listed
 @dataclass(frozen=True)
 class Inheritance:
     predecessor: Predecessor
-    terms: Terms
+    kit: OwnerKit
     state: dict[str, torch.Tensor]
     """The owner's copy, whole."""
 
@@ -33,8 +34,8 @@ class Inheritance:
     def require_covered(self, layout: Layout) -> None:
         """A layer that is no carrier reaches every member as it is."""
         carriers = {tensor.name for tensor in layout.carriers}
-        bare = [tensor.name for tensor in self.terms.layout.carriers if tensor.name not in carriers]
-        if bare and self.terms.watermark.fingerprint:
+        bare = [tensor.name for tensor in self.kit.terms.layout.carriers if tensor.name not in carriers]
+        if bare and self.kit.terms.watermark.fingerprint:
             raise InputError(
                 f"Every member would get {listed(bare, 5)} without the fingerprint that protected them "
                 "in the predecessor. Let the same layers train as there."
@@ -50,7 +51,7 @@ def inherit(federation: Path) -> Inheritance:
             )
         number, state = whole_model(view)
     predecessor = Predecessor(commitment=view.kit.secrets.commitment, checkpoint=number)
-    return Inheritance(predecessor, view.kit.terms, state)
+    return Inheritance(predecessor, view.kit, state)
 
 
 def refuse_members_copy(model: nn.Module) -> None:

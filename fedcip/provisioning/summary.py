@@ -1,4 +1,4 @@
-"""What `fedcip check` says of a model: what will be encrypted, and what can and cannot be traced."""
+"""What `fedcip check` says it has understood of the data, and what can be encrypted and traced."""
 
 from collections.abc import Iterator
 from math import sqrt
@@ -6,8 +6,11 @@ from math import sqrt
 from fedcip.provisioning.layout import FEW_CARRIERS
 from fedcip.provisioning.plan import Plan
 from fedcip_common.config.models import Config
+from fedcip_common.config.schedule import MAX_SHARE, MIN_UPLOADS, cohort_size
+from fedcip_common.kit.preparation import Category, Number
 from fedcip_tracer.report.text import listed
 
+MOST_LISTED = 20
 FEW_FOR_EDITS = 1000
 """With fewer weights, light pruning or tuning takes a fingerprint's score under the threshold."""
 
@@ -28,7 +31,59 @@ def summarise(config: Config, plan: Plan) -> str:
         lines.append(f"{len(plan.adapters)} adapters can be traced after merging, too.")
     if unknown := [tensor.name for tensor in layout.carriers if tensor.name in plan.symmetries.unknown]:
         lines.append(f"The symmetries of {listed(unknown, 5)} are unknown: a disguise there may get through.")
-    return "\n".join(lines)
+    if plan.averaged:
+        lines.append(
+            f"Averaged too, since training changes them without a gradient: {listed(plan.averaged, 5)}."
+        )
+    return "\n".join([*lines, "", *_data(plan), *plan.notes, "", *_members(config, plan.data.counts)])
+
+
+def _data(plan: Plan) -> Iterator[str]:
+    data = plan.data
+    if plan.objective == "regression":
+        yield f"A regression{f' of {listed(data.labels, 5)}' * bool(data.labels)}."
+    elif data.of_each_class:
+        sizes = [f"{label} ({size:,})" for label, size in zip(data.labels, data.of_each_class, strict=True)]
+        yield f"{len(sizes):,} classes, with their training samples: {listed(sizes, MOST_LISTED)}."
+    if preparation := data.preparation:
+        numbers = [each for each in preparation.columns if isinstance(each, Number)]
+        categories = [
+            f"{each.name} ({len(each.values)})" for each in preparation.columns if isinstance(each, Category)
+        ]
+        gaps = [each.name for each in numbers if each.flags_gaps]
+        yield (
+            f"The labels are the column {preparation.label or 'label'}. The features make "
+            f"{data.sample_shape[0]:,} inputs."
+        )
+        for kind, names in (
+            ("Numbers", [each.name for each in numbers]),
+            ("With gaps", gaps),
+            ("Categories", categories),
+        ):
+            if names:
+                yield f"{kind}: {listed(names, MOST_LISTED)}."
+    elif data.sample_shape:
+        yield f"A sample has the shape {' x '.join(map(str, data.sample_shape))}."
+    yield f"Metrics: {listed(plan.metrics) or 'none, since there is no test data or none is declared'}."
+
+
+def _members(config: Config, counts: dict[str, tuple[int, int]]) -> Iterator[str]:
+    members, total = len(config.federation.clients), sum(train for train, _ in counts.values())
+    yield (
+        f"A cohort is {max(MIN_UPLOADS, cohort_size(config.federation.fraction, members))} of {members:,} "
+        "members."
+    )
+    yield f"{'Training':>10} {'Test':>8} {'Share':>6}  Member"
+    for name, (train, test) in list(counts.items())[:MOST_LISTED]:
+        capped = "  (counts for half of a cohort at most)" * (
+            train > MAX_SHARE * total and len(counts) == members
+        )
+        yield f"{train:>10,} {test:>8,} {train / total:>6.0%}  {name}{capped}"
+    if (shown := min(len(counts), MOST_LISTED)) < members:
+        yield (
+            f"The data of the other {members - shown:,} is not "
+            f"shown{', or not at hand' * (len(counts) < members)}."
+        )
 
 
 def _fingerprints(plan: Plan) -> Iterator[str]:

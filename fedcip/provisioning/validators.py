@@ -1,9 +1,8 @@
-"""Tries a model before training. Each check returns its problems, so that the user sees them all at once."""
+"""Checks a model before training. Each check returns its problems, so that the user sees them all at once."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from math import sqrt
 
 import numpy as np
@@ -11,13 +10,8 @@ import torch
 from torch import nn
 
 from fedcip.provisioning.data_sample import TRIAL_SAMPLES, DataSample
-from fedcip_client import training
-from fedcip_client.data.batches import Inputs, Loaded, loader_of, logits, split
-from fedcip_client.hooks import Hooks
-from fedcip_client.sensitivity import Call, recorded_calls
+from fedcip_client.data.batches import Inputs, loader_of, logits, split
 from fedcip_client.weights import fixed_of, load_into
-from fedcip_common.config.models import Config
-from fedcip_common.errors import InputError
 from fedcip_common.model.layout import Layout, Weights
 from fedcip_common.watermark.fingerprints import Fingerprints, Pattern, rms
 from fedcip_common.watermark.marks import MarkPlan
@@ -30,39 +24,83 @@ MOST_LOST = 0.05
 AFFORDABLE_LOSS = 0.01
 """Marks that cost more are left out, unless the settings need them."""
 BATCH = 32
+_COMPLEX = (
+    "{} is complex, and only real numbers are averaged. Hold it as torch.view_as_real gives it, and call "
+    "view_as_complex in forward."
+)
 
 Batch = tuple[Inputs, torch.Tensor]
 
 
-def trial_batches(model: nn.Module, data: DataSample, hooks: Hooks) -> list[Batch]:
-    """None, if only the user's own functions understand the batches."""
+def trial_batches(model: nn.Module, data: DataSample) -> list[Batch]:
+    """None, unless the model is a classifier whose batches the built-in loop understands."""
     batches: list[Batch] = []
-    try:
+    with suppress(Exception):  # The short round reports what is wrong.
         for batch in loader_of(data.trial, BATCH, model):
             batches.append(split(batch, model))
             if sum(len(labels) for _, labels in batches) >= TRIAL_SAMPLES:
                 break
         with torch.no_grad():
-            shape = tuple(logits(model.eval(), batches[0][0]).shape)
-    except Exception as error:  # The model and the loader are the user's code, and may raise anything.
-        if hooks.train:
-            return []
-        raise InputError(f"task.model fails on a batch of the data: {error}") from error
-    is_classifier = len(shape) == 2 and batches[0][1].ndim == 1 and not batches[0][1].is_floating_point()
-    if not hooks.train and (len(shape) < 2 or shape[1] < len(data.labels)):
-        raise InputError(f"task.model has outputs of shape {shape}, for {len(data.labels)} classes.")
-    return batches if is_classifier else []
+            shape, labels = logits(model.eval(), batches[0][0]).shape, batches[0][1]
+        if len(shape) == 2 and shape[1] > 1 and labels.ndim == 1 and not labels.is_floating_point():
+            return batches
+    return []
 
 
-def constant_buffers(model: nn.Module, batches: list[Batch]) -> set[str]:
-    """Those that a training pass leaves alone, such as masks and position tables. They need not travel."""
-    buffers = {name: value for name, value in model.named_buffers() if "running_" not in name}
-    if not batches or not any(value.is_floating_point() for value in buffers.values()):
-        return set()
-    used = copy.deepcopy(model).train()
+def too_few_outputs(model: nn.Module, batches: list[Batch], classes: int) -> Iterator[str]:
     with torch.no_grad():
-        logits(used, batches[0][0])
-    return {name for name, value in used.named_buffers() if name in buffers and value.equal(buffers[name])}
+        if batches and (outputs := logits(model.eval(), batches[0][0]).shape[1]) < classes:
+            yield f"task.model has {outputs} outputs, for {classes} classes."
+
+
+def unsupported_state(model: nn.Module) -> Iterator[str]:
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, torch.Tensor):
+            yield (
+                f"{name} is a {type(value).__name__}, and only tensors can be averaged or kept. Hold it in a "
+                "buffer, or outside the state dict."
+            )
+        elif nn.parameter.is_lazy(value):
+            yield (
+                f"{name} is lazy, and has no shape yet. Call the model on one batch before the factory "
+                "returns it."
+            )
+        elif value.layout != torch.strided or value.is_quantized:
+            yield (
+                f"{name} is sparse or quantised, and cannot be stored. Make it dense, or a buffer with "
+                "persistent=False."
+            )
+        elif value.is_complex() and value.requires_grad:
+            yield _COMPLEX.format(name)
+
+
+def unaveraged(first: nn.Module, trained: nn.Module, moved: Iterable[str]) -> Iterator[str]:
+    """What training changes, and no average can follow."""
+    before, after = first.state_dict(keep_vars=True), trained.state_dict()
+    for name in moved:
+        if before[name].is_complex():
+            yield _COMPLEX.format(name)
+        elif before[name].shape != after[name].shape or not (
+            isinstance(before[name], nn.Parameter) or before[name].isfinite().all()
+        ):
+            yield (
+                f"Training changes {name}, which starts out empty or infinite, as an observer does, and so "
+                "cannot be "
+                "averaged. Call the model on one batch before the factory returns it."
+            )
+
+
+def coarse_statistics(layout: Layout, trained: nn.Module) -> Iterator[str]:
+    state = trained.state_dict()
+    for tensor in (each for each in layout.packed if each.name.endswith("running_var")):
+        if (
+            variances := state[tensor.name]
+        ).min() < FEWEST_STEPS * tensor.precision and variances.max() > LARGEST_PARAMETER:
+            yield (
+                f"{tensor.name} runs from {variances.min():.2g} to {variances.max():.2g}, too far apart to "
+                "be "
+                "encrypted together. Scale the model's inputs."
+            )
 
 
 def values_out_of_range(layout: Layout, weights: Weights) -> Iterator[str]:
@@ -77,30 +115,6 @@ def values_out_of_range(layout: Layout, weights: Weights) -> Iterator[str]:
                 f"{tensor.name} has values up to {sizes.max():.3g}, out of the range in which it can be "
                 "encrypted precisely. Rescale it or freeze it."
             )
-
-
-def first_step(
-    model: nn.Module, config: Config, data: DataSample, hooks: Hooks
-) -> tuple[list[Call], list[str]]:
-    """Train and evaluate a copy of the model on one batch. Returns how it was called, and the problems."""
-    model, settings = copy.deepcopy(model), config.training.model_copy(update={"epochs": 1})
-    problems = []
-    with recorded_calls(model) as calls:
-        for name, samples in (("Training", data.trial), ("Evaluation", data.test)):
-            try:
-                first = _FirstBatch(islice(loader_of(samples, BATCH, model), 1) if len(samples) else ())
-                if name == "Training":
-                    training.train(model, Loaded(first), settings, np.random.default_rng(0), hooks)
-                elif first:
-                    training.accuracy(model, Loaded(first), hooks)
-            except Exception as error:  # The user's code may raise anything.
-                cause = error if isinstance(error, InputError) else repr(error)
-                problems.append(f"{name} fails on a first batch: {cause}")
-    return calls[:1], problems
-
-
-class _FirstBatch(list[object]):
-    dataset = range(BATCH)
 
 
 @dataclass(frozen=True)
@@ -147,7 +161,7 @@ def measure_shift(
         changed[tensor.name] = values
 
     fixed, predictions = fixed_of(model, layout), []
-    for each in (changed, weights):  # The model is left as it was.
+    for each in (changed, weights):
         load_into(model.eval(), layout, each, fixed)
         with torch.no_grad():
             predictions.append(torch.cat([logits(model, inputs).argmax(1) for inputs, _ in batches]).numpy())

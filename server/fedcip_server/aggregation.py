@@ -49,10 +49,9 @@ class RoundSum:
     def digests(self) -> dict[str, bytes]:
         return {client: upload.digest for client, upload in self.uploads.items()}
 
-    def result(self, round_number: int) -> tuple[Checkpoint, Ciphertext]:
+    def result(self, mark: int) -> tuple[Checkpoint, Ciphertext]:
         """Only a summed upload changes which marks stand in its writer's region."""
         parent, model = self._history.head, self._sum.result()
-        mark = self._terms.federation.schedule.mark_written_in(round_number, self._history.branch)
         written = {
             client: tuple(sorted({mark} | set(upload.lingering) & set(parent.marks.get(client, ()))))
             for client, upload in self.uploads.items()

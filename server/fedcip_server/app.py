@@ -3,20 +3,24 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from flwr.app import Context
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from flwr.serverapp import Grid, ServerApp
 
+from fedcip_common.config.models import ServerSettings
+from fedcip_common.config.steering import RoundConfig
 from fedcip_common.errors import InputError, RunStoppedError
 from fedcip_common.flower.environment import KIT_VARIABLE
 from fedcip_common.flower.grid import deployed, is_simulated
-from fedcip_common.kit.kits import ServerKit
-from fedcip_common.kit.progress import Status, write_status
+from fedcip_common.kit.kits import ServerKit, ServerSecrets, open_kit
 from fedcip_common.logs import show_logs
-from fedcip_server.kit import open_server_kit
+from fedcip_common.references import extend_import_path, resolve
+from fedcip_server.kit import reporting_errors, server_settings
 from fedcip_server.messaging import Polling
+from fedcip_server.refusals import plain_config
 from fedcip_server.strategy import EncryptedFedAvg
 
 app = ServerApp()
@@ -36,17 +40,42 @@ def main(grid: Grid, context: Context) -> None:
 
 def serve(folder: Path, grid: Grid, polling: Polling | None = None) -> None:
     """Run the federation to its end. However that ends, the kit's status file says how."""
-    with open_server_kit(folder) as kit:
-        try:
-            if is_simulated(grid):
-                _require_simulated_nodes(kit, grid)
-                polling = Polling(poll_seconds=0.01, in_flight=2 * len(os.sched_getaffinity(0)) + 2)
-            EncryptedFedAvg(kit, polling or Polling()).start(grid)
-        except Exception as error:
-            state: Literal["stopped", "failed"] = "stopped" if isinstance(error, InputError) else "failed"
-            with contextlib.suppress(OSError):  # The error may be that the disk is full.
-                write_status(folder, Status(state=state, message=str(error)))
-            raise
+    with reporting_errors(folder):
+        if is_simulated(grid):
+            _require_simulated_nodes(open_kit(ServerSecrets, folder), grid)
+        strategy = strategy_class(server_settings(folder), folder)(folder, polling)
+    strategy.start(grid)
+
+
+def strategy_class(settings: ServerSettings, folder: Path) -> type[EncryptedFedAvg]:
+    """A subclass's module may lie in `folder`."""
+    if not settings.strategy:
+        return EncryptedFedAvg
+    extend_import_path(str(folder / each) for each in (".", *settings.import_path))
+    found = resolve("server.strategy", settings.strategy)
+    if not (isinstance(found, type) and issubclass(found, EncryptedFedAvg)):
+        raise InputError(
+            f"server.strategy: {settings.strategy} is no subclass of fedcip.EncryptedFedAvg. Flower's own "
+            "strategies need weights in plaintext."
+        )
+    return found
+
+
+def first_config(settings: ServerSettings) -> RoundConfig:
+    """What the strategy would tell members in the first round, as far as that can be told without a run."""
+    found = dict(settings.train_config)
+
+    class Listener(EncryptedFedAvg):
+        def configure_train(
+            self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+        ) -> Iterator[Message]:
+            found.update(plain_config(config))
+            return iter(())
+
+    joined = type("Trial", (strategy_class(settings, Path.cwd()), Listener), {})
+    with contextlib.suppress(Exception):  # It is the user's code, and may need the grid.
+        list(joined(".", None).configure_train(1, ArrayRecord(), ConfigRecord(dict[str, Any](found)), None))
+    return found
 
 
 def _require_simulated_nodes(kit: ServerKit, grid: Grid) -> None:

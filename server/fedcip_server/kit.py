@@ -1,13 +1,17 @@
 """Opens the server's kit, and refuses it if it holds anything that decrypts."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from fedcip_common.ckks.public import is_secret_key
+from fedcip_common.config.loading import load_settings
+from fedcip_common.config.models import ServerSettings
 from fedcip_common.errors import InputError
 from fedcip_common.files import locked
-from fedcip_common.kit.kits import ServerKit, ServerSecrets, open_kit
+from fedcip_common.kit.kits import SERVER_FILE, ServerKit, ServerSecrets, open_kit
+from fedcip_common.kit.progress import Status, write_status
 
 LARGEST_KEY_FILE = 2**24
 
@@ -20,6 +24,23 @@ def open_server_kit(folder: Path) -> Iterator[ServerKit]:
     with locked(folder, f"Another server is running on the kit {folder}."):
         refuse_secret_keys(folder)
         yield open_kit(ServerSecrets, folder)
+
+
+@contextmanager
+def reporting_errors(folder: Path) -> Iterator[None]:
+    """In the kit's status file."""
+    try:
+        yield
+    except Exception as error:
+        state: Literal["stopped", "failed"] = "stopped" if isinstance(error, InputError) else "failed"
+        with suppress(OSError):  # The error may be that the disk is full.
+            write_status(folder, Status(state=state, message=str(error)))
+        raise
+
+
+def server_settings(folder: Path) -> ServerSettings:
+    path = folder / SERVER_FILE
+    return load_settings(ServerSettings, path) if path.exists() else ServerSettings()
 
 
 def refuse_secret_keys(folder: Path) -> None:

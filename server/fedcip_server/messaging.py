@@ -1,5 +1,6 @@
 """Carries requests to nodes and checks what comes back. No reply is trusted until it is opened here."""
 
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +11,7 @@ from flwr.serverapp import Grid
 
 from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.crypto import keys, signing
+from fedcip_common.flower.grid import is_simulated
 from fedcip_common.kit.bookmarks import Bookmark, read_bookmark
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Fault
@@ -27,6 +29,10 @@ class Polling:
     poll_seconds: float = 0.25
     in_flight: int | None = None
     """How many deliveries may await a reply. A grid that keeps them in our own memory needs a limit."""
+
+
+def polling_for(grid: Grid) -> Polling:
+    return Polling(0.01, 2 * len(os.sched_getaffinity(0)) + 2) if is_simulated(grid) else Polling()
 
 
 @dataclass(frozen=True)
@@ -103,7 +109,7 @@ class Messenger:
             return VerifiedReply(node, None, "malformed")
         bookmark = self._own_bookmark(reply.bookmark) if reply.bookmark else None
         try:
-            signing.verify(self._history.members[reply.client].key, "reply", header)
+            signing.verify(self._history.keys_of(reply.client).key, "reply", header)
         except KeyError, ValueError:
             return VerifiedReply(node, None, "forged", bookmark)
         if reply.nonce != nonce:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from flwr.app import MessageType
 from flwr.serverapp import Grid
 
+from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import LedgerWriter
 from fedcip_common.ledger.records import Fault, Joined
 from fedcip_common.protocol.messages import Joining, JoinRequest
@@ -16,8 +17,8 @@ ASK_AGAIN_SECONDS = 20
 
 
 class Roster:
-    def __init__(self, ledger: LedgerWriter, messenger: Messenger, polling: Polling, timeout: float) -> None:
-        self._ledger, self._messenger, self._polling, self._timeout = ledger, messenger, polling, timeout
+    def __init__(self, terms: Terms, ledger: LedgerWriter, messenger: Messenger, polling: Polling) -> None:
+        self._terms, self._ledger, self._messenger, self._polling = terms, ledger, messenger, polling
         self._names: dict[int, str] = {}
         self._asked: dict[str, int] = {}
         self._not_before: dict[int, float] = {}
@@ -25,6 +26,14 @@ class Roster:
         """The node of each active member that can be reached."""
         self.unfit: dict[str, Fault] = {}
         """Members who answered that they cannot take part."""
+
+    @property
+    def _timeout(self) -> float:
+        return self._terms.steering(self._ledger.history).join_timeout
+
+    def forget(self, name: str) -> None:
+        """Its node must prove itself again."""
+        self._names = {node: each for node, each in self._names.items() if each != name}
 
     def wait(self, grid: Grid, ready: Callable[[], bool], report: Callable[[], None]) -> None:
         """Return when `ready`, or after the timeout. `report` is called while the wait is noticeable."""

@@ -83,7 +83,7 @@ def test_the_check_lists_every_problem_at_once():
     with pytest.raises(fedcip.InputError) as error:
         fedcip.check(model=own.broken, evaluate=own.loss_and_accuracy, bits=48)
     for problem in (
-        "one number from 0 to 1",
+        "One number from 0 to 1",
         "1.weight has values up to 1e+09",
         "2.bias holds NaN",
         "256 weights",

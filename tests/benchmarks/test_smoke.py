@@ -27,6 +27,7 @@ BENCHMARKS = {
     ),
     "deployment": ("rounds --rounds 2", r"most MB in rounds 1 to \d+: ServerApp \d"),
     "fidelity": (f"{SHORT} --only mlp", r"mlp: protected \d.* lowest WMdacc \d"),
+    "flower_app": (SHORT, r"FedCIP \d.*stock Flower \d"),
     "fuzz": ("--uploads 20 --files 5", r'"wrapped checkpoint": {.*"refused"'),
     "innocents": (f"{SHORT} --only escape chance --audits 4", r"(?s)rank 4: .*2 audits: "),
     "leaks_needed": ("--trials 2", r"\| 100 \| 0.5 \| 7 \| \d+%"),
@@ -43,6 +44,7 @@ BENCHMARKS = {
     "scale": ("large --millions 0", r"MB private to the ServerApp's"),
     "service": ("--gigabytes 0", r"(?s)its bundle .*A page of 1,000 members"),
     "speed": ("--alone --models mlp --repeats 1", r"`mlp`, 199,210 \| FedCIP \| \d"),
+    "tables": ("diabetes --seeds 1 --most-rounds 1", r"`diabetes` \| \d"),
     "text_false_claims": (
         "{tmp}/few/train.csv --documents 300 --trials 1",
         r"marked with another key +claims 0 of 1",

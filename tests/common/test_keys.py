@@ -46,7 +46,7 @@ def test_known_answers():
     assert {
         "commitment": secret.commitment(bytes(32)).hex()[:16],
         "regions": fingerprint(regions(secret.region_key, LAYOUT, 64, 10)),
-        "bits": fingerprint(mark_bits(secret.mark_key("client-00"), 64, 5)),
+        "bits": fingerprint(mark_bits(secret.mark_key("client-00"), 64, range(1, 6))),
         "blocks": fingerprint([run.start for run in patterns.segments]),
         "training": fingerprint(keys.stream(patterns.coarse_key(Pattern("client-00", 3)), patterns.size)),
         "final": fingerprint([block for _, block in patterns.blocks(Pattern("client-00"), (-20, -12))]),

@@ -47,7 +47,7 @@ def check_ledger(stage):
         for service, name in members(stage).items()
     }
     now = history(stage)
-    assert [each.round for each in now.rounds] == list(range(1, len(now.rounds) + 1))
+    assert [each.round for each in now.rounds if each.checkpoint] == list(range(1, now.done + 1))
     assert [each.parent for each in now.checkpoints[1:]] == list(range(len(now.checkpoints) - 1))
     for name, (rounds, messages) in seen.items():
         recorded = [each.round for each in now.deliveries if each.client == name]

@@ -1,12 +1,16 @@
 """One long run meets each fault. Each test leaves it whole, so their order is free: `make e2e`."""
 
+import re
 import subprocess
 import time
+import tomllib
 from collections import Counter
 
 import pytest
+import tomli_w
 
-from harness.deployment import history, status
+from fedcip_common.kit.progress import read_metrics
+from harness.deployment import as_owner, history, status
 from harness.stage import can_isolate
 from tests.deployment.long_run import await_full_round, finish, long_stage
 
@@ -51,13 +55,17 @@ def hold_round(stage):
         stage.wait_for("the victim to be idle", suspend_while_idle)
         stage.wait_for("a message for the victim", lambda: last_line().endswith((" Training.", " Joining.")))
         if last_line().endswith(" Training."):
-            return trainer, len(history(stage).rounds) + 1
+            return trainer, history(stage).done + 1
         trainer.resume()  # A node that has reconnected may be asked to join a round or two later.
 
 
+def applied(stage, number):
+    return next(each for each in history(stage).rounds if each.round == number and each.checkpoint)
+
+
 def check_left_out(stage, number, fault):
-    stage.wait_for("the round to end", lambda: len(history(stage).rounds) >= number)
-    outcome = history(stage).rounds[number - 1]
+    stage.wait_for("the round to end", lambda: history(stage).done >= number)
+    outcome = applied(stage, number)
     assert outcome.faults == {VICTIM: fault} and outcome.checkpoint
 
 
@@ -106,7 +114,7 @@ def test_a_short_cut_during_an_upload_costs_nothing(stage):
     time.sleep(4)
     stage.set_cable(VICTIM, "up")
     await_full_round(stage)
-    assert VICTIM in history(stage).rounds[number - 1].uploads
+    assert VICTIM in applied(stage, number).uploads
 
 
 @pytest.mark.parametrize("part", ["flwr-serverapp", "flower-superlink", "the launcher"])
@@ -116,8 +124,22 @@ def test_a_killed_server_repeats_only_the_round_in_flight(stage, part):
     (stage.processes["server"] if part == "the launcher" else stage.part("server", part)).kill()
     await_full_round(stage)
     assert repeated_rounds(stage) - before == {number}
-    assert history(stage).rounds[number - 1].faults == {}
+    assert applied(stage, number).faults == {}
     assert not trainer.is_running()
+
+
+def test_settings_are_amended_in_mid_run_and_outlast_a_killed_server(stage):
+    path = stage.root / "federation.toml"
+    settings = tomllib.loads(path.read_text())
+    settings["training"]["learning-rate"], settings["federation"]["rounds"] = 0.02, 2000
+    path.write_text(tomli_w.dumps(settings))
+    as_owner(stage, "amend", path)
+    stage.wait_for("the amendment", lambda: history(stage).amendments)
+    stage.part("server", "flwr-serverapp").kill()
+    await_full_round(stage)
+    assert len(history(stage).amendments) == 1 and status(stage)["rounds"] == 2000
+    assert read_metrics(stage.volume("server"))[-1].learning_rate == 0.02
+    assert re.search(r"round \d+/2000  accuracy +\d", stage.log(VICTIM))
 
 
 def test_a_killed_proxy_repeats_no_round(stage):
@@ -142,7 +164,7 @@ def test_a_full_disk_pauses_the_run_and_wastes_no_round(stage):
     trainer.resume()
     until = time.monotonic() + 40
     stage.wait_for("the disk to have been full for a while", lambda: fill() or time.monotonic() > until)
-    assert "MB free" in stage.log("server") and len(history(stage).rounds) <= number
+    assert "MB free" in stage.log("server") and history(stage).done <= number
     ballast.unlink()
     await_full_round(stage)
     assert repeated_rounds(stage) - before <= {number}

@@ -12,7 +12,7 @@ from tests.deployment.long_run import NEWCOMER, await_full_round, finish, long_s
 pytestmark = pytest.mark.e2e
 
 
-def test_an_enrolment_and_a_revocation_outlast_a_restore_of_the_server(caddy, tmp_path):
+def test_changes_to_the_members_outlast_a_restore_of_the_server(caddy, tmp_path):
     with long_stage(tmp_path) as stage:
         stage.up()
         await_full_round(stage)
@@ -20,6 +20,7 @@ def test_an_enrolment_and_a_revocation_outlast_a_restore_of_the_server(caddy, tm
         backup = shutil.copytree(stage.volume("server"), tmp_path / "backup")
         stage.start("server")
         admit_a_newcomer(stage)
+        replace_a_kit(stage)
         leak = trace_and_revoke(stage)
 
         stage.stop("server")
@@ -58,6 +59,16 @@ def admit_a_newcomer(stage):
     stage.wait_for("the enrolment", lambda: NEWCOMER in history(stage).members)
     await_full_round(stage)
     assert history(stage).joined[NEWCOMER].samples == 300
+
+
+def replace_a_kit(stage):
+    """The old kit is shut out, and its member goes on with the new one."""
+    as_owner(stage, "reissue", "client-03", "--out", new := stage.root / "new-kit")
+    assert stage.wait_for_exit("client-03") == [2]
+    assert "does not admit this node" in stage.log("client-03").splitlines()[-1]
+    shutil.copytree(new, stage.volume("client-03"), dirs_exist_ok=True)
+    stage.start("client-03")
+    await_full_round(stage)
 
 
 def trace_and_revoke(stage):

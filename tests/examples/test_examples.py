@@ -11,6 +11,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import fedcip
+from fedcip.cli import run as main
 from fedcip.testing import run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -45,6 +46,15 @@ def test_own_model_as_a_script_on_flowers_engine(tmp_path):
     assert done.stdout.endswith("final copy sent to client-03.\n"), done.stderr
 
 
+def test_opacus_with_its_defaults(tmp_path):
+    from examples.private import private
+
+    own = {"model": private.build, "loaders": private.loaders, "train": private.train}
+    run(federation := fedcip.init(tmp_path, **own, **private.SETTINGS | {"rounds": 3}))
+    assert federation.metrics[-1].accuracy > 0.5
+    assert fedcip.trace(federation.final_copy("client-01"), federation=federation).accused == ("client-01",)
+
+
 def test_pretrained(tmp_path):
     fetch("timm/resnet18.a1_in1k")
     from examples.pretrained import pretrained
@@ -65,5 +75,10 @@ def test_lora(tmp_path):
     federation = short_run(
         tmp_path, model=lora.build, loaders=lora.loaders, data_dir=tmp_path, **lora.SETTINGS
     )
+    assert (
+        main(["save-pretrained", str(federation.kit("client-01")), "--out", str(tmp_path / "adapters")]) == 0
+    )
+    assert (tmp_path / "adapters" / "adapter_config.json").exists()
+    assert fedcip.trace(tmp_path / "adapters", federation=federation).accused == ("client-01",)
     lora.merge(federation.final_copy("client-02"), tmp_path / "merged")
     assert fedcip.trace(tmp_path / "merged", federation=federation).accused == ("client-02",)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from flwr.app import Message, RecordDict
 
+import fedcip
 from fedcip.owner import decisions
 from fedcip.testing import round_of, run, unreachable
 from fedcip_client import training
@@ -166,15 +167,26 @@ def test_a_member_answers_only_what_the_server_signed_for_it(tmp_path):
 
 def test_a_sum_of_two_uploads_is_not_applied(tmp_path):
     folder = make(tmp_path, task=TINY, federation=EVERYONE | {"clients": 3})
-    run(folder, when("client-00", 2, lambda request, respond: unreachable(request)))
-    assert [each.checkpoint and each.checkpoint.parent for each in history(folder).rounds] == [0, None, 1]
+    mishaps = [unreachable]
+    run(
+        folder,
+        when("client-00", 2, lambda request, respond: (mishaps.pop() if mishaps else respond)(request)),
+    )
+    rounds = history(folder).rounds
+    assert [(each.round, each.checkpoint and each.checkpoint.parent) for each in rounds] == [
+        (1, 0),
+        (2, None),
+        (2, 1),
+        (3, 2),
+    ]
 
 
 def test_a_run_that_never_gets_a_good_sum_stops_with_the_cause(tmp_path):
-    folder = make(tmp_path, task=TINY, federation={"rounds": 30}, training={"learning-rate": 1e9})
+    folder = make(tmp_path, task=TINY, federation={"rounds": 30})
+    fedcip.amend(folder, learning_rate=1e9)
     with pytest.raises(RunStoppedError, match="lower learning-rate"):
         run(folder)
-    assert len(history(folder).rounds) == 4 and read_status(folder / "server").state == "stopped"
+    assert len(history(folder).rounds) == 5 and read_status(folder / "server").state == "stopped"
     assert not list(folder.glob("clients/*/model.safetensors"))
 
 
@@ -190,10 +202,12 @@ def test_a_member_who_was_away_gets_its_final_copy_later(tmp_path):
     folder = make(tmp_path, task=TINY)
     run(folder, offline={"client-05"})
     assert "client-05 (absent)" in read_status(folder / "server").message
-    ledger = (folder / "server" / "ledger.jsonl").read_bytes()
+    assert read_status(folder / "server").state == "stopped"
+    deliveries = history(folder).deliveries
     grid = run(folder)
     assert [name for name, kind in grid.sent if kind != "query"] == ["client-05"]
-    assert (folder / "server" / "ledger.jsonl").read_bytes() == ledger
+    assert history(folder).deliveries == deliveries and history(folder).is_complete
+    assert read_status(folder / "server").state == "finished" and not run(folder).sent
     assert trace(folder, final_copy(folder, "client-05")).accused == ("client-05",)
 
 

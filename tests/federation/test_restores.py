@@ -148,8 +148,10 @@ def test_a_member_cannot_fake_a_restore_and_does_not_train_for_a_ledger_that_wen
     run_until(folder, 8)
     restore(backup, folder / "server")
     monkeypatch.setattr("fedcip_server.roster.compare", lambda *_: None)
-    run_until(folder, 4)
-    assert set(history(folder).rounds[2].faults.values()) == {"bad-delivery"}
+    for _ in range(4):  # However long the refusals make the ledger.
+        with pytest.raises(RunStoppedError, match="bad-delivery"):
+            run(folder)
+    assert history(folder).done == 2
 
 
 def test_a_hand_over_stops_a_restored_server_and_keeps_both_histories(tmp_path, fedcip, caplog):

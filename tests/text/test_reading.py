@@ -64,6 +64,14 @@ def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch):
         text.read(tmp_path / "data.csv")
 
 
+def test_a_file_may_have_no_header_another_encoding_or_texts_that_spill(tmp_path):
+    (tmp_path / "plain.csv").write_text(table(ROWS[1:], ROWS[0]), "utf-16")
+    assert text.read(tmp_path / "plain.csv", text_column="1", label_column=2, encoding="utf-16") == CLEAN
+    (tmp_path / "spam.csv").write_bytes(b"v1,v2,,,\nham,Caf\xe9?,,,\nspam,Win,now,ok,\n")
+    found = text.read(tmp_path / "spam.csv", text_column="v2", label_column="v1", encoding="latin-1")
+    assert found == (["Café?", "Win,now,ok"], ["ham", "spam"])
+
+
 def test_columns_can_be_named(tmp_path):
     (tmp_path / "data.csv").write_text(table(header=("Avis", "Note")), "utf-8")
     assert text.read(tmp_path / "data.csv", text_column="avis", label_column="NOTE") == CLEAN
@@ -76,9 +84,9 @@ def test_columns_can_be_named(tmp_path):
         (b"fine,good\nawful,bad\n", "--text-column"),
         (b"text,label\n", "no documents"),
         (b"review,message,label\na,b,c\n", "could be the text"),
-        (b"text,label\nfine,good\nwell, awful,bad\n", "line 3: there are 3 fields"),
-        (b'text,label\n"fine,good\nawful,bad\n', "line 2: unexpected end"),
-        (b"text,label\nfine,\n", "line 2: this row lacks"),
+        (b"text,label\nfine,good\nwell, awful,bad\n", "row 3: there are 3 fields"),
+        (b'text,label\n"fine,good\nawful,bad\n', "row 2: a quote is not closed"),
+        (b"text,label\nfine,\n", "row 2: this row lacks"),
         (table().encode("utf-16"), "not UTF-8"),
         ("text,label\ntrès,good".encode("cp1252"), "not UTF-8"),
         (b'{"text": "a", "label": 1}\n{"text": ', "line 2: not JSON Lines"),

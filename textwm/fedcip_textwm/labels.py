@@ -33,6 +33,14 @@ def classes_of(labels: Iterable[object], fewest: int = 2) -> tuple[str, ...]:
     return tuple(classes)
 
 
+def sorted_labels(labels: Iterable[str]) -> tuple[str, ...]:
+    """One spelling of each class, in an order that no spelling changes."""
+    spelt = {spelling(each): re.sub(r"^(-?\d+)\.0+$", r"\1", each) for each in sorted(labels, reverse=True)}
+    if all(re.fullmatch(r"-?\d{1,18}", each) for each in spelt):
+        return tuple(spelt[each] for each in sorted(spelt, key=int))
+    return tuple(spelt[each] for each in sorted(spelt))
+
+
 def _numbers_by_value(name: str) -> tuple[int, str]:
     # Class "10" must come after class "9", where a model's tenth output would put it.
     return (len(name) if name.isdecimal() else 0, name)

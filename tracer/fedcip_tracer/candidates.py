@@ -4,17 +4,18 @@ The rules:
 
 1. Only a mark that is found counts. Insiders can erase marks, so a missing one says nothing.
 2. A mark's holders are its writer, and the recipients of every checkpoint that lists it.
-3. While the ledger is open, a mark may yet go to anyone if it stands in a checkpoint that the server keeps.
+3. While the ledger is open, a mark may yet go to anyone if it stands in one of the two newest
+   checkpoints, in the best, or in one on which the owner has ordered the run to end.
 4. A mark that the ledger does not list, or that stood when records were lost, may have gone to anyone.
 5. A mark in the final model goes on to the members of every successor.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from fedcip_common.config.schedule import Schedule
 from fedcip_common.ledger.history import KEPT, History
-from fedcip_common.ledger.records import Checkpoint
+from fedcip_common.ledger.records import Checkpoint, Finishing, Order
 from fedcip_common.watermark.fingerprints import Pattern
 
 Mark = tuple[str, int]
@@ -22,13 +23,20 @@ Mark = tuple[str, int]
 
 
 class Lineage:
-    def __init__(self, history: History, schedule: Schedule, heirs: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        history: History,
+        schedule: Schedule,
+        heirs: frozenset[str] = frozenset(),
+        ordered: Iterable[Order] = (),
+    ) -> None:
         """`heirs` are the members of the federations that descend from this one."""
         self._history, self._schedule, self._heirs = history, schedule, heirs
         self._recipients: dict[int, set[str]] = defaultdict(set)
         for delivery in history.deliveries:
             self._recipients[delivery.checkpoint].add(delivery.client)
         self.everyone = frozenset(history.members) | heirs
+        self._unrecorded_finals = _unrecorded_finals(history, ordered)
 
     def listing(self, mark: Mark) -> list[Checkpoint]:
         writer, number = mark
@@ -54,7 +62,7 @@ class Lineage:
         history, numbers = self._history, [checkpoint.number for checkpoint in self.listing(mark)]
         if not numbers or self.is_in_a_gap(mark):
             return self.everyone
-        if not history.closing and numbers[-1] > history.head.number - KEPT:
+        if not self._unrecorded_finals.isdisjoint(numbers):
             return self.everyone
         heirs = self._heirs if history.final and history.final.number in numbers else frozenset()
         return heirs.union({mark[0]}, *(self._recipients[number] for number in numbers))
@@ -71,6 +79,19 @@ class Lineage:
             if all(number in checkpoint.marks.get(writer, ()) for writer in found):
                 return [writer for writer, numbers in checkpoint.marks.items() if number in numbers]
         return found
+
+
+def _unrecorded_finals(history: History, ordered: Iterable[Order]) -> set[int]:
+    """The checkpoints that may have gone to anyone, past the ledger's end or in records that were lost."""
+    numbers = set() if history.closing else {each.number for each in history.kept(KEPT)}
+    if lost := history.lost:
+        applied = (
+            each for each in history.rounds if each.checkpoint and each.checkpoint.number >= lost.since
+        )
+        numbers |= {each.best for each in applied if each.best}
+    if lost or not history.closing:
+        numbers |= {each.checkpoint for each in ordered if isinstance(each, Finishing) and each.checkpoint}
+    return numbers
 
 
 def possible_training_deliveries(history: History, schedule: Schedule) -> list[list[Pattern]]:

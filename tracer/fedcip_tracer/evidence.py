@@ -11,6 +11,7 @@ from typing import Self
 import safetensors.numpy
 
 from fedcip_common.ckks.secret import CkksKey, GarbageError
+from fedcip_common.config.schedule import Schedule
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError, LedgerError
 from fedcip_common.kit.bookmarks import supersedes
@@ -22,7 +23,7 @@ from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import LEDGER_FILE, Ledger, terms_of_ledger
 from fedcip_common.ledger.history import KEPT, History
 from fedcip_common.ledger.orders import clash, read_orders
-from fedcip_common.ledger.records import Checkpoint, Enrolled
+from fedcip_common.ledger.records import Amended, Checkpoint, Enrolled, Finishing
 from fedcip_common.model.layout import Integers, Weights
 
 
@@ -42,13 +43,26 @@ class Evidence:
     name: str = ""
     """Set in an audit of several federations."""
     earlier: Callable[[], dict[int, Weights]] = dict
-    """Decrypts the carriers of the retained checkpoints before the owner's copy, by number."""
+    """Decrypts the carriers of the retained checkpoints other than the owner's copy, by number. If that is
+    not the newest, it is among them too, in its place."""
+    ordered: tuple[Amended | Finishing, ...] = ()
+    """The owner's orders, which the server may have obeyed in records that the ledger lacks."""
 
     def __post_init__(self) -> None:
         if self.secret.commitment(self.ledger.opening.terms) != self.ledger.opening.commitment:
             raise InputError("The owner's secret is not the one to which the ledger's opening commits.")
         for member in self.enrolled:
             self.ledger.history.apply(member)
+
+    @property
+    def schedule(self) -> Schedule:
+        """With the most rounds that the run was ever given."""
+        amendments = (
+            each for each in (*self.ledger.history.amendments, *self.ordered) if isinstance(each, Amended)
+        )
+        return self.terms.schedule(
+            max([self.terms.federation.rounds, *(each.settings.rounds for each in amendments)])
+        )
 
     @property
     def marked_positions(self) -> Integers:
@@ -137,8 +151,8 @@ def _open(kit: OwnerKit, handovers: Sequence[Path]) -> Evidence:
     if keys.digest(initial) != kit.terms.initial_digest:
         raise InputError(f"{kit.folder / INITIAL_FILE} is not the model that the federation started from.")
     copy = next(_copies(kit, history, places), None)
-    enrolled = []
-    for order in read_orders(kit.folder, kit.terms.owner_key):
+    enrolled, orders = [], read_orders(kit.folder, kit.terms.owner_key)
+    for order in orders:
         if isinstance(order, Enrolled) and order.client not in history.members and not clash(order, history):
             history.apply(order)
             enrolled.append(order)
@@ -150,8 +164,16 @@ def _open(kit: OwnerKit, handovers: Sequence[Path]) -> Evidence:
         copy and copy[1],
         copy_is_current=copy is None or _is_current(copy[0], history),
         enrolled=tuple(enrolled),
-        earlier=_earlier(kit, history.checkpoints[1 : copy[0].number if copy else 0], places),
+        earlier=_earlier(kit, _beside(copy[0], history, kit.terms.retained) if copy else [], places),
+        ordered=tuple(dict.fromkeys(each for each in orders if isinstance(each, Amended | Finishing))),
     )
+
+
+def _beside(copy: Checkpoint, history: History, retained: int) -> list[Checkpoint]:
+    """A run that ends on its best model has sent later ones for training."""
+    if copy.number + 1 in history.measured:
+        return [each for each in history.kept(retained) if each.number]
+    return history.checkpoints[1 : copy.number][-retained:]
 
 
 def _earlier(
@@ -159,7 +181,7 @@ def _earlier(
 ) -> Callable[[], dict[int, Weights]]:
     """The files are read at once, since they may be gone by the time that an audit wants them."""
     files, layout = {}, kit.terms.layout
-    for checkpoint, folder in product(checkpoints[-kit.terms.retained :], handovers):
+    for checkpoint, folder in product(checkpoints, handovers):
         if checkpoint.number not in files:
             with suppress(FileNotFoundError):
                 files[checkpoint.number] = checkpoint, checkpoint_path(folder, checkpoint.number).read_bytes()

@@ -27,7 +27,7 @@ class Examiner:
         terms, history = evidence.terms, evidence.ledger.history
         self._clients, branches = list(history.members), history.next_branch
         self._positions = evidence.marked_positions
-        marks = terms.federation.schedule.final_cycle * branches
+        self._marks = marks = evidence.schedule.marks(branches)
         self._bits = np.stack(
             [mark_bits(evidence.secret.mark_key(name), terms.marks.bits, marks) for name in self._clients]
         )
@@ -104,7 +104,10 @@ class Examiner:
         read = np.count_nonzero(signs, axis=2)
         surplus = np.einsum("vrb,rcb->vrc", signs.astype(np.int32), self._bits)
         best = (surplus.max(2) / np.sqrt(np.maximum(read, 1))).argmax(0)
+        matches = (surplus + read[..., None]) // 2
         return {
-            name: RegionReading(int(read[view, row]), ((surplus[view, row] + read[view, row]) // 2).tolist())
+            name: RegionReading(
+                int(read[view, row]), dict(zip(self._marks, matches[view, row].tolist(), strict=True))
+            )
             for row, (name, view) in enumerate(zip(self._clients, best, strict=True))
         }

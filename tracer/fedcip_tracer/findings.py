@@ -86,12 +86,12 @@ class _Finding:
         return set().union(*unheld)
 
     def found_marks(self) -> tuple[FoundMark, ...]:
-        readings, schedule = self.measured.regions, self.terms.federation.schedule
+        readings, schedule = self.measured.regions, self.federation.evidence.schedule
         return tuple(
             FoundMark(
                 writer=writer,
                 cycle=schedule.cycle_of_mark(number),
-                matches=(matches := readings[writer].matches[number - 1]),
+                matches=(matches := readings[writer].matches[number]),
                 read=readings[writer].read,
                 chance=chance(matches, readings[writer].read),
             )
@@ -102,10 +102,11 @@ class _Finding:
         """The newest mark's cycle, and the share of its bits that match."""
         if not self.marks:
             return None, None
-        newest = max(number for _, number in self.marks)
+        schedule, numbers = self.federation.evidence.schedule, (number for _, number in self.marks)
+        newest = max(numbers, key=lambda number: (schedule.branch_of_mark(number), number))
         writers = self.lineage.federated_mark(newest, [name for name, each in self.marks if each == newest])
-        matches = sum(self.measured.regions[writer].matches[newest - 1] for writer in writers)
-        cycle = self.terms.federation.schedule.cycle_of_mark(newest)
+        matches = sum(self.measured.regions[writer].matches[newest] for writer in writers)
+        cycle = schedule.cycle_of_mark(newest)
         return cycle, matches / (self.terms.marks.bits * len(writers))
 
     def notes(self) -> list[str]:
@@ -197,7 +198,7 @@ def _holders(findings: Sequence[_Finding]) -> set[str]:
 
 
 def _newest_mark(reading: RegionReading, threshold: float) -> int | None:
-    for number, matches in reversed(list(enumerate(reading.matches, 1))):
+    for number, matches in reversed(list(reading.matches.items())):
         if 2 * matches > reading.read and chance(matches, reading.read) <= threshold:
             return number
     return None

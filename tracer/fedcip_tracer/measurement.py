@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fedcip_tracer.report.schema import Kind
 
-METHOD = 4
+METHOD = 5
 """Goes up whenever a file would be measured otherwise, so that no stored measurement is used."""
 
 
@@ -13,8 +13,8 @@ METHOD = 4
 class RegionReading:
     read: int
     """How many of the region's weights have a sign. Pruned ones have none."""
-    matches: Sequence[int]
-    """With each of the member's marks, from number 1 on."""
+    matches: Mapping[int, int]
+    """With each of the member's marks, by number and oldest first."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class PatternSearch:
         finals = [
             Pattern(name, None, branch) for name in self._clients for branch in range(history.next_branch)
         ]
-        self._pools = possible_training_deliveries(history, terms.federation.schedule)
+        self._pools = possible_training_deliveries(history, evidence.schedule)
         self._deliveries = [pattern for pool in self._pools for pattern in pool]
         self._final, self._training = (Scorer(key, terms.layout, each) for each in (finals, self._deliveries))
 

@@ -127,7 +127,7 @@ def _related(federations: Sequence[Evidence]) -> list[Federation]:
             if commitment in line[1:]
             for name in by_commitment[other].ledger.history.members
         )
-        lineage = Lineage(evidence.ledger.history, evidence.terms.federation.schedule, heirs)
+        lineage = Lineage(evidence.ledger.history, evidence.schedule, heirs, evidence.ordered)
         related.append(Federation(evidence, lineage, lines[commitment][-1], len(lines[commitment])))
     return related
 
@@ -141,8 +141,8 @@ def _summary(evidence: Evidence) -> LedgerSummary:
         closed=history.closing is not None,
         members=tuple(history.members),
         revoked=tuple(sorted(history.revoked)),
-        cohorts={cycle: cohort.drawn for cycle, cohort in history.cohorts.items()},
-        final_cycle=evidence.terms.federation.schedule.final_cycle,
+        cohorts={cycle: tuple(sorted(drawn)) for cycle, drawn in history.ever_drawn.items()},
+        final_cycle=evidence.terms.schedule(evidence.terms.steering(history).rounds).final_cycle,
         name=evidence.name,
         gap_since=history.lost.since if history.lost else None,
     )

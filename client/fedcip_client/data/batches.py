@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from fedcip_client.data.datasets import Array, Samples
 from fedcip_client.hooks import Loader
@@ -25,10 +25,16 @@ class Loaded:
     loader: Loader
 
     def __len__(self) -> int:
-        """The number of samples."""
-        samples = getattr(self.loader, "dataset", None)
-        if isinstance(self.loader, DataLoader) and not isinstance(samples, IterableDataset):
-            samples = self.loader.sampler
+        """The number of samples, or none if they make no whole batch."""
+        loader, samples = self.loader, getattr(self.loader, "dataset", None)
+        if isinstance(loader, DataLoader) and not isinstance(samples, IterableDataset):
+            batches = loader.batch_sampler
+            if isinstance(batches, Sized) and not len(batches):
+                return 0
+            if batches is None or isinstance(batches, BatchSampler):
+                samples = (loader if batches is None else batches).sampler
+            else:  # Opacus draws each batch anew, and says from how many.
+                return getattr(batches, "num_samples", None) or sum(map(len, batches))
         if not isinstance(samples, Sized):
             raise InputError(
                 "task.loaders: each loader needs a `dataset` with a length, as a DataLoader has."
@@ -82,7 +88,7 @@ def as_input(x: Array | torch.Tensor, model: nn.Module) -> torch.Tensor:
 
 
 def _moved(x: torch.Tensor, model: nn.Module, cast: bool = False) -> torch.Tensor:
-    like = next(model.parameters())
+    like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
     x = x.to(like.device)
     return x.to(like.dtype) if cast or x.is_floating_point() else x
 

@@ -1,6 +1,9 @@
 """Splits one data set among the clients of an experiment. Every sample goes to exactly one client."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcip_common.config.models import Share
 from fedcip_common.errors import InputError
@@ -9,7 +12,7 @@ from fedcip_common.model.layout import Integers
 FEWEST_LABELS, MOST_LABELS = 2, 5
 
 
-def owners(labels: Integers, share: Share, seed: int) -> Integers:
+def owners(labels: NDArray[Any], share: Share, seed: int) -> Integers:
     """For each sample, the index of its client."""
     if len(labels) < share.of:
         raise InputError(f"{len(labels):,} training samples cannot be split among {share.of:,} clients.")
@@ -17,6 +20,8 @@ def owners(labels: Integers, share: Share, seed: int) -> Integers:
     if share.partition == "iid":
         return rng.permutation(len(labels)) % share.of
 
+    if labels.dtype.kind == "f":  # In a regression, the tenths of the range stand in for classes.
+        labels = np.argsort(np.argsort(labels[:, 0])) * 10 // len(labels)
     classes = np.unique(labels)
     if share.partition == "dirichlet":
         weights = rng.dirichlet(np.full(share.of, share.concentration), classes.size)

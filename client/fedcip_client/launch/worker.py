@@ -19,6 +19,7 @@ from flwr.app import Context, Message, RecordDict
 from fedcip_common.config.models import LocalSettings
 from fedcip_common.errors import InputError
 from fedcip_common.kit.kits import ClientSecrets, open_kit
+from fedcip_common.logs import show_logs
 
 
 class WorkerEndedError(Exception):
@@ -82,6 +83,7 @@ def _work(pipe: Connection, kit: Path, blank: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.chdir(blank)
+    show_logs()
     multiprocessing.set_start_method(None, force=True)  # A user's DataLoader expects the platform's own.
     while True:
         job, argument = pipe.recv()

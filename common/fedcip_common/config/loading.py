@@ -4,7 +4,7 @@ import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 from pydantic import ConfigDict, ValidationError
 
@@ -22,6 +22,17 @@ class Section(Schema):
         strict=True,
     )
 
+    def changes_from(self, before: Self) -> dict[str, tuple[object, object]]:
+        """Each setting that differs, with its old and its new value."""
+        found: dict[str, tuple[object, object]] = {}
+        for name, field in type(self).model_fields.items():
+            old, new = getattr(before, name), getattr(self, name)
+            if isinstance(new, Section):
+                found |= {f"{field.alias}.{key}": pair for key, pair in new.changes_from(old).items()}
+            elif old != new:
+                found[str(field.alias)] = old, new
+        return found
+
 
 def load_settings[S: Section](kind: type[S], path: Path) -> S:
     try:
@@ -38,7 +49,8 @@ def parse_settings[S: Section](kind: type[S], table: Mapping[str, Any], source: 
     try:
         return kind.model_validate(table, by_name=False)
     except ValidationError as error:
-        problems = "".join(f"\n  {_explain(kind, problem)}" for problem in error.errors())
+        causes = (each for each in error.errors() if each["type"] != "default_factory_not_called")
+        problems = "".join(f"\n  {_explain(kind, problem)}" for problem in causes)
         raise InputError(f"Cannot use the settings in {source}:{problems}") from None
 
 

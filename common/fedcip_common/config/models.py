@@ -1,18 +1,32 @@
 """The settings of a federation, as its owner writes them, and those that each client keeps to itself."""
 
+import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from fedcip_common.config.loading import Section, load_settings
 from fedcip_common.config.schedule import MIN_UPLOADS, Schedule, cohort_size
+from fedcip_common.config.steering import (
+    Device,
+    Evaluation,
+    Objective,
+    Positive,
+    RoundConfig,
+    Rounds,
+    Steering,
+    Training,
+)
 from fedcip_common.errors import InputError
+from fedcip_common.tables import check_encoding
 
 BUILT_IN_DATA = ("digits", "mnist", "fashion-mnist", "cifar10")
-NGRAM_TRAINING = {"optimizer": "adam", "learning-rate": 0.02, "batch-size": 128, "epochs": 1}
+NGRAM_TRAINING = {"optimizer": "adam", "learning_rate": 0.02, "batch_size": 128, "epochs": 1}
+DIGITS_TRAINING = {"learning_rate": 0.05, "batch_size": 16}
 OWN_NAME = "{client}"
 """In a path, it stands for each client's name."""
 MAX_CLIENTS = 10_000
@@ -47,20 +61,9 @@ def _client_names(value: object) -> tuple[str, ...]:
     return tuple(map(check_name, value))
 
 
-def _check_device(device: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise ValueError(f"should be auto, cpu, cuda or cuda:N, not {device!r}.")
-    return device
-
-
-Device = Annotated[str, AfterValidator(_check_device)]
+Column = str | int
+"""A name, or in a file with no header a number from 1."""
 Partition = Literal["iid", "labels", "dirichlet"]
-
-
-def _check_optimizer(name: str) -> str:
-    if name not in ("sgd", "adam") and ":" not in name:
-        raise ValueError(f"should be sgd, adam or package.module:function, not {name!r}.")
-    return name
 
 
 class Sources(Section):
@@ -72,11 +75,21 @@ class Sources(Section):
     loaders: str | None = None
     train: str | None = None
     evaluate: str | None = None
+    label_column: Column | None = None
+    text_column: Column | None = None
+    encoding: Annotated[str | None, AfterValidator(check_encoding)] = None
+    decimal: Literal[".", ","] | None = None
 
 
 class Task(Sources):
     model: str = "mlp"
+    objective: Objective | None = None
     labels: list[str] | None = Field(default=None, min_length=2)
+    ignore_columns: list[Column] = Field(default_factory=list)
+    category_columns: list[Column] = Field(default_factory=list)
+    number_columns: list[Column] = Field(default_factory=list)
+    scale: bool = True
+    averaged: list[str] = Field(default_factory=list)
     image_size: int | None = Field(default=None, ge=1, le=4096)
     partition: Partition = "iid"
     concentration: float = Field(default=0.5, gt=0)
@@ -86,18 +99,28 @@ class Task(Sources):
         return any(OWN_NAME in path for path in (self.dataset, self.data_dir or ""))
 
 
+def _usual_fraction(settings: dict[str, Any]) -> float:
+    clients = len(settings["clients"])
+    return 0.5 if cohort_size(0.5, clients) >= MIN_UPLOADS else MIN_UPLOADS / clients
+
+
 class Federation(Section):
     clients: Annotated[tuple[str, ...], BeforeValidator(_client_names)] = _client_names(10)
-    fraction: float = Field(default=0.5, gt=0, le=1)
-    rounds: int = Field(default=30, ge=1, le=10_000)
+    fraction: float = Field(default_factory=_usual_fraction, gt=0, le=1)
+    rounds: Rounds = 30
     cycle_rounds: int = Field(default=3, ge=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
-    round_timeout: float = Field(default=21_600, gt=0)
-    join_timeout: float = Field(default=600, gt=0)
+    round_timeout: Positive = 21_600
+    join_timeout: Positive = 600
 
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.rounds, self.cycle_rounds)
+
+    def steering(self, training: Training, evaluation: Evaluation) -> Steering:
+        """The device is each member's own matter."""
+        own = {name: getattr(self, name) for name in Steering.model_fields if name in Federation.model_fields}
+        return Steering(**own, training=training.model_copy(update={"device": "auto"}), evaluation=evaluation)
 
     @model_validator(mode="after")
     def _check_cohort(self) -> Self:
@@ -113,17 +136,6 @@ class Federation(Section):
                 "for which sums are certain to stay exact. Lower rounds or fraction."
             )
         return self
-
-
-class Training(Section):
-    epochs: int = Field(default=2, ge=1)
-    learning_rate: float = Field(default=0.01, gt=0)
-    batch_size: int = Field(default=64, ge=1)
-    optimizer: Annotated[str, AfterValidator(_check_optimizer)] = "sgd"
-    momentum: float = Field(default=0.9, ge=0, lt=1)
-    weight_decay: float = Field(default=0, ge=0)
-    precision: Literal["auto", "mixed", "full"] = "auto"
-    device: Device = "auto"
 
 
 class Watermark(Section):
@@ -170,21 +182,49 @@ class Deployment(Section):
         return address
 
 
+class Server(Section):
+    strategy: str | None = None
+    train_config: RoundConfig = Field(default_factory=dict)
+
+
+class ServerSettings(Server):
+    """The server's `server.toml`."""
+
+    import_path: list[str] = Field(default_factory=list)
+
+
 class Config(Section):
     task: Task = Task()
     federation: Federation = Federation()
     training: Training = Field(default=Training(), validate_default=True)
+    evaluation: Evaluation = Evaluation()
     watermark: Watermark = Watermark()
+    server: Server = Server()
     simulation: Simulation = Simulation()
     deployment: Deployment = Deployment()
 
     @field_validator("training")
     @classmethod
     def _suit_the_model(cls, training: Training, info: ValidationInfo) -> Training:
-        """Under the default SGD, an n-gram's weight would hardly move."""
-        if "task" in info.data and info.data["task"].model == "ngram":
-            return Training.model_validate(NGRAM_TRAINING | training.model_dump(exclude_unset=True))
-        return training
+        """Under the usual settings an n-gram's weight would hardly move, and the digits give few steps."""
+        task, given = info.data.get("task"), training.model_fields_set
+        suited: Mapping[str, object] = {}
+        if task and task.model == "ngram":
+            suited = NGRAM_TRAINING
+        elif task and task.dataset == "digits" and ":" not in task.model:
+            suited = {} if given & {"optimizer", *DIGITS_TRAINING} else DIGITS_TRAINING
+        values = dict(training) | {name: value for name, value in suited.items() if name not in given}
+        return Training.model_construct(given, **values)
+
+    @model_validator(mode="after")
+    def _check_class_weights(self) -> Self:
+        if self.training.class_weights and (self.task.train or self.task.objective == "regression"):
+            raise ValueError("training.class-weights is for the built-in loop, on classes.")
+        return self
+
+    @property
+    def steering(self) -> Steering:
+        return self.federation.steering(self.training, self.evaluation)
 
 
 class Share(Section):
@@ -224,7 +264,7 @@ def anchored[Located: Sources](settings: Located, base: Path) -> Located:
     """The same settings, with every relative path taken from `base`."""
 
     def absolute(path: str) -> str:
-        return str((base / Path(path).expanduser()).resolve())
+        return str((base / os.path.expanduser(path)).resolve())  # noqa: PTH111  Path's raises on `~name`.
 
     paths = {
         "dataset": settings.dataset if settings.dataset in BUILT_IN_DATA else absolute(settings.dataset),
@@ -241,7 +281,8 @@ def load_config(path: Path) -> Config:
 def anchored_config(config: Config, base: Path) -> Config:
     """Paths are relative to `base`, and the user's own modules may lie there."""
     task = config.task
-    names_code = ":" in task.model + config.training.optimizer or task.loaders or task.train or task.evaluate
+    hooks = task.loaders, task.train, task.evaluate, config.server.strategy
+    names_code = ":" in task.model + config.training.optimizer or any(hooks)
     if names_code and not task.import_path:
         task = task.model_copy(update={"import_path": ["."]})
     return config.model_copy(update={"task": anchored(task, base)})

@@ -7,12 +7,16 @@ from math import ceil
 MIN_UPLOADS = 3
 """In a sum of two, each client could subtract its own update and read the other's."""
 MAX_SHARE = 0.5
+EXTENSION = 2**32
+"""The marks of cycles that an amendment has added are numbered from multiples of this."""
 
 
 @dataclass(frozen=True)
 class Schedule:
     rounds: int
     cycle_rounds: int
+    planned: int | None = None
+    """The rounds in the terms, if they may have been amended. Marks keep the numbers that those gave."""
 
     def cycle_of(self, round_number: int) -> int:
         return (round_number - 1) // self.cycle_rounds + 1
@@ -27,18 +31,27 @@ class Schedule:
         return self.cycles + 1
 
     def mark_written_in(self, round_number: int, branch: int = 0) -> int:
-        """A mark belongs to the cycle whose cohort will receive the round's result.
-
-        Its number is that cycle's. After a gap the numbers go on from the last, so that none is used twice.
-        """
+        """A mark belongs to the cycle whose cohort will receive the round's result."""
         cycle = self.final_cycle if round_number == self.rounds else self.cycle_of(round_number + 1)
-        return branch * self.final_cycle + cycle
+        return self._mark(branch, cycle)
+
+    def marks(self, branches: int) -> list[int]:
+        """All that may have been written, oldest first."""
+        return [self._mark(each, cycle + 1) for each in range(branches) for cycle in range(self.final_cycle)]
 
     def cycle_of_mark(self, mark: int) -> int:
-        return (mark - 1) % self.final_cycle + 1
+        return mark % EXTENSION if mark > EXTENSION else (mark - 1) % self._stride + 1
 
     def branch_of_mark(self, mark: int) -> int:
-        return (mark - 1) // self.final_cycle
+        return mark // EXTENSION - 1 if mark > EXTENSION else (mark - 1) // self._stride
+
+    def _mark(self, branch: int, cycle: int) -> int:
+        """Its number is its cycle's. After a gap the numbers go on from the last, so none is used twice."""
+        return cycle + (branch * self._stride if cycle <= self._stride else (branch + 1) * EXTENSION)
+
+    @property
+    def _stride(self) -> int:
+        return self.cycle_of(self.planned or self.rounds) + 1
 
 
 def cohort_size(fraction: float, members: int) -> int:

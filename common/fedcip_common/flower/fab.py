@@ -37,7 +37,7 @@ def app_bundle(federation: str = "") -> bytes:
 def write_flower_files(staging: Path, home: Path) -> None:
     """For plain `flwr run`: the app, and a script that keeps Flower and Ray off the network."""
     home = home.resolve()
-    (staging / "app").mkdir()
+    (staging / "app").mkdir(exist_ok=True)
     (staging / "app" / "pyproject.toml").write_bytes(app_manifest(str(home)))
     prepare_home(staging / "flower")
     exports = (

@@ -6,7 +6,7 @@ No SuperExec runs. The one ServerApp is started here, so nothing else that is su
 import secrets
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -33,7 +33,7 @@ class SuperLink:
         self._address, self._ca = f"{LOOPBACK}:{port}", (kit / CA_FILE).read_bytes()
         self._control = Control(port, self._ca)
         stack.callback(self._control.client.close)
-        self._nodes: dict[str, int] = {}
+        self._nodes: dict[bytes, int] = {}
         self._secret = secrets.token_hex(32).encode()
         self.process = self._start(
             "flower-superlink",
@@ -49,14 +49,14 @@ class SuperLink:
         )
         self._control.wait_until_up(lambda: self.process.poll() is None)
 
-    def admit(self, keys: Mapping[str, bytes]) -> None:
-        """Register these members' nodes, and unregister all others."""
+    def admit(self, keys: Collection[bytes]) -> None:
+        """Register the nodes with these keys, and unregister all others."""
         client = self._control.client
-        for name in self._nodes.keys() - keys.keys():
-            client.UnregisterNode(UnregisterNodeRequest(node_id=self._nodes.pop(name)))
-        for name in keys.keys() - self._nodes.keys():
-            request = RegisterNodeRequest(public_key=public_key_to_bytes(node_public_key(keys[name])))
-            self._nodes[name] = client.RegisterNode(request).node_id
+        for key in self._nodes.keys() - keys:
+            client.UnregisterNode(UnregisterNodeRequest(node_id=self._nodes.pop(key)))
+        for key in set(keys) - self._nodes.keys():
+            request = RegisterNodeRequest(public_key=public_key_to_bytes(node_public_key(key)))
+            self._nodes[key] = client.RegisterNode(request).node_id
 
     def claim_run(self) -> str:
         """Submit the app, and return the token with which its ServerApp logs in."""

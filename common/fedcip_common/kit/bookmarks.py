@@ -36,7 +36,7 @@ class Bookmark(Schema):
             return self.branch > earlier.branch
         shared = self.trail.keys() & earlier.trail.keys()
         agree = all(self.trail[number] == earlier.trail[number] for number in shared)
-        return agree and self.head.entries >= earlier.head.entries
+        return agree and max(self.trail) >= max(earlier.trail) and self.head.entries >= earlier.head.entries
 
 
 def bookmark_of(ledger: Ledger, terms: Terms) -> Bookmark:
@@ -47,6 +47,7 @@ def bookmark_of(ledger: Ledger, terms: Terms) -> Bookmark:
         trail={each.number: each.digest[:8] for each in history.checkpoints[-TRAIL:]},
         orders=(
             *(member for member in history.members.values() if member.region >= founders),
+            *history.reissued.values(),
             *(Revoked(client=name) for name in sorted(history.revoked)),
         ),
     )

@@ -14,6 +14,7 @@ from fedcip_common.ckks.ciphertext import Ciphertext, join, split
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
+from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Checkpoint
 
 MAGIC = b"fedcip-checkpoint/1\n"
@@ -102,6 +103,8 @@ def _body(content: bytes, checkpoint: Checkpoint) -> memoryview:
     return rest[64:]
 
 
-def prune_checkpoints(folder: Path, newest: int, retained: int) -> None:
-    if newest >= retained:
-        checkpoint_path(folder, newest - retained).unlink(missing_ok=True)
+def prune_checkpoints(folder: Path, history: History, retained: int) -> None:
+    kept = {checkpoint_path(folder, each.number) for each in history.kept(retained)}
+    for path in checkpoint_path(folder, 0).parent.glob("[0-9]*.ckks"):
+        if path not in kept and path < checkpoint_path(folder, history.head.number):
+            path.unlink(missing_ok=True)

@@ -22,7 +22,7 @@ from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError, LedgerError
 from fedcip_common.files import locked, move_durably, write_durably
 from fedcip_common.kit.bookmarks import has_line, supersedes
-from fedcip_common.kit.checkpoints import checkpoint_path, copy_for_owner
+from fedcip_common.kit.checkpoints import checkpoint_path, copy_for_owner, prune_checkpoints
 from fedcip_common.kit.kits import SECRETS_FILE, TERMS_FILE, parse_terms
 from fedcip_common.kit.progress import METRICS_FILE, STATUS_FILE
 from fedcip_common.kit.terms import Terms
@@ -170,10 +170,10 @@ def _update_folder(source: Path, out: Path, terms_from: Path) -> Ledger:
         for file in (LEDGER_FILE, HEAD_FILE):  # A reader takes the head first.
             if (arriving / file).exists():
                 move_durably(arriving / file, out / file)
-        for checkpoint in ledger.history.checkpoints[: -terms.retained]:
-            if is_whole:
-                checkpoint_path(out, checkpoint.number).unlink(missing_ok=True)
-            else:
+        if is_whole:
+            prune_checkpoints(out, ledger.history, terms.retained)
+        else:
+            for checkpoint in ledger.history.checkpoints[: -terms.retained]:
                 _holds(out, checkpoint, owner_key)
     return ledger
 
@@ -204,14 +204,14 @@ def _set_aside(out: Path, held: Ledger, terms_from: Path) -> None:
     _update_folder(out, out / LOST / f"{held.head.entries:07}-{held.head.digest.hex()[:8]}", terms_from)
     for file in (LEDGER_FILE, HEAD_FILE):
         (out / file).unlink(missing_ok=True)
-    for checkpoint in held.history.checkpoints[-terms_in(terms_from).retained :]:
+    for checkpoint in held.history.kept(terms_in(terms_from).retained):
         checkpoint_path(out, checkpoint.number).unlink(missing_ok=True)
 
 
 def _copy_checkpoints(source: Path, ledger: Ledger, out: Path, owner_key: bytes) -> bool:
     """Whether `out` now has them all."""
     whole = True
-    for checkpoint in ledger.history.checkpoints[-KEPT:]:
+    for checkpoint in ledger.history.kept(KEPT):
         try:
             if not _holds(out, checkpoint, owner_key):
                 copy_for_owner(source, out, checkpoint, owner_key)

@@ -5,17 +5,18 @@ Each holds the public `terms.json` and its own secrets in `kit.json`.
 
 import json
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
 
 import tomli_w
 from pydantic import Field
 
-from fedcip_common.config.models import LocalSettings
+from fedcip_common.config.models import LocalSettings, ServerSettings
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
+from fedcip_common.kit.preparation import Preparation, read_preparation
 from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import Ledger, read_ledger
 from fedcip_common.schema import Schema
@@ -25,6 +26,7 @@ SECRETS_FILE = "kit.json"
 INITIAL_FILE = "initial.safetensors"
 FIXED_FILE = "fixed.safetensors"
 LOCAL_FILE = "client.toml"
+SERVER_FILE = "server.toml"
 LOG_FILE = "client.log"
 FINAL_FILE = "model.safetensors"
 BOOKMARK_FILE = "bookmark.json"
@@ -80,6 +82,11 @@ class Kit[S: (OwnerSecrets, ServerSecrets, ClientSecrets)]:
     folder: Path
     terms: Terms
     secrets: S
+
+    @cached_property
+    def preparation(self) -> Preparation | None:
+        """The owner and the clients have it."""
+        return read_preparation(self.folder, self.terms)
 
     def read_ledger(self, folder: Path) -> Ledger:
         return read_ledger(folder, self.terms.server_key, self.secrets.terms)
@@ -146,6 +153,10 @@ def write_kit[S: (OwnerSecrets, ServerSecrets, ClientSecrets)](
 
 def write_local_settings(folder: Path, settings: LocalSettings) -> None:
     write_durably(folder / LOCAL_FILE, tomli_w.dumps(settings.model_dump(exclude_none=True)).encode())
+
+
+def write_server_settings(folder: Path, settings: ServerSettings) -> None:
+    write_durably(folder / SERVER_FILE, tomli_w.dumps(settings.model_dump(exclude_defaults=True)).encode())
 
 
 def client_folders(federation: Path) -> list[Path]:

@@ -4,9 +4,11 @@ from typing import Literal
 
 import numpy as np
 
-from fedcip_common.config.models import Federation, Training, Watermark
+from fedcip_common.config.models import Federation, Watermark
+from fedcip_common.config.schedule import Schedule
+from fedcip_common.config.steering import Evaluation, Objective, Steering, Training
 from fedcip_common.crypto.keys import AuditSecret
-from fedcip_common.ledger.history import KEPT
+from fedcip_common.ledger.history import KEPT, History
 from fedcip_common.model.layout import Floats, Integers, Layout, Weights
 from fedcip_common.model.symmetry import Symmetries
 from fedcip_common.schema import Schema
@@ -51,8 +53,11 @@ class Terms(Schema):
     """In the order of the model's outputs."""
     columns: tuple[str, ...] = ()
     """Of a table, in the order of the model's inputs."""
+    objective: Objective = "classification"
     federation: Federation
     training: Training
+    evaluation: Evaluation = Evaluation()
+    """These three are as the run began. See `steering`."""
     watermark: Watermark
     marks: MarkPlan
     layout: Layout
@@ -71,6 +76,15 @@ class Terms(Schema):
         found in an edited training delivery without them."""
         fitting = min(MOST_RETAINED, RETAINED_BLOCKS // self.layout.blocks) * self.watermark.fingerprint
         return max(KEPT, fitting)
+
+    def steering(self, history: History | None = None) -> Steering:
+        """The settings in force at the end of this history, or else at the start."""
+        if history and history.amendments:
+            return history.amendments[-1].settings
+        return self.federation.steering(self.training, self.evaluation)
+
+    def schedule(self, rounds: int) -> Schedule:
+        return Schedule(rounds, self.federation.cycle_rounds, self.federation.rounds)
 
     def regions(self, secret: AuditSecret, count: int) -> Integers:
         """The positions of the first `count` members' marks, one member to a row."""

@@ -16,7 +16,7 @@ from fedcip_common.crypto import keys, signing
 from fedcip_common.errors import LedgerError
 from fedcip_common.files import write_durably
 from fedcip_common.ledger.history import History
-from fedcip_common.ledger.records import Opening, Record
+from fedcip_common.ledger.records import AFTER_CLOSING, Opening, Record
 from fedcip_common.schema import Schema
 
 LEDGER_FILE = "ledger.jsonl"
@@ -135,7 +135,7 @@ class LedgerWriter:
         """When this returns, the records are on disk."""
         if not records:
             return
-        if self.history.closing:
+        if self.history.closing and not all(isinstance(each, AFTER_CLOSING) for each in records):
             raise RuntimeError("The ledger is closed.")
         ledger, now = self.ledger, datetime.now(UTC).replace(microsecond=0)
         with os.fdopen(os.open(self._folder / LEDGER_FILE, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:

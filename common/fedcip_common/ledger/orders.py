@@ -14,30 +14,50 @@ from fedcip_common.crypto import signing
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
 from fedcip_common.ledger.history import KEPT, History
-from fedcip_common.ledger.records import Enrolled, Finishing, Order, Proceeding, Resuming, Revoked
+from fedcip_common.ledger.records import (
+    Amended,
+    Enrolled,
+    Finishing,
+    Order,
+    Proceeding,
+    Reissued,
+    Resuming,
+    Revoked,
+)
 
 
-def is_due(order: Order, history: History) -> bool:
-    if history.closing:
+def is_due(order: Order, history: History, retained: int = KEPT) -> bool:
+    """`retained` is how many of the newest checkpoints the server keeps."""
+    if history.closing and not isinstance(order, Reissued):
         return False
     match order:
         case Enrolled():
             return order.client not in history.members and not clash(order, history)
         case Revoked():
             return order.client in history.active
+        case Reissued():
+            before = history.reissued.get(order.client)
+            return order.client in history.active and order.number > (before.number if before else 0)
+        case Amended():
+            return order.number > (history.amendments[-1].number if history.amendments else 0)
         case Resuming():
             return order.branch >= history.next_branch
         case Proceeding():
             is_this_halt = (order.branch, order.halt) == (history.branch, history.halts)
-            return history.halted is not None and is_this_halt
+            return bool(history.halted or history.paused) and is_this_halt
         case Finishing():
-            if history.restored or (order.checkpoint is not None and order.branch != history.branch):
-                return False
-            newest = history.head.number
-            wanted = newest if order.checkpoint is None else order.checkpoint
-            if history.halted:
-                return newest - KEPT < wanted < history.halted.checkpoint
-            return history.final is None and newest - KEPT < wanted <= newest
+            return _may_finish(order, history, retained)
+
+
+def _may_finish(order: Finishing, history: History, retained: int) -> bool:
+    if history.restored or (order.checkpoint is not None and order.branch != history.branch):
+        return False
+    wanted = history.head.number if order.checkpoint is None else order.checkpoint
+    if wanted not in (each.number for each in history.kept(retained)):
+        return False
+    if history.halted:
+        return wanted < history.halted.checkpoint
+    return order.halt == history.halts if history.paused else history.final is None
 
 
 def clash(order: Order, history: History) -> str | None:
@@ -57,7 +77,7 @@ def clash(order: Order, history: History) -> str | None:
 def with_membership_orders(history: History, orders: Iterable[Order]) -> History:
     """`history` as it will be once the server has obeyed. A revocation holds after the ledger has closed."""
     for order in orders:
-        if isinstance(order, Revoked) or (isinstance(order, Enrolled) and is_due(order, history)):
+        if isinstance(order, Revoked) or (isinstance(order, Enrolled | Reissued) and is_due(order, history)):
             history.apply(order)
     return history
 

@@ -1,9 +1,12 @@
 """What the ledger records. Later releases may add kinds and optional fields, and change nothing."""
 
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
+from fedcip_common.config.steering import RoundConfig, Steering
+from fedcip_common.crypto import signing
 from fedcip_common.schema import Schema
 
 ClientFault = Literal[
@@ -46,6 +49,39 @@ class Revoked(Schema):
     client: str
 
 
+class Reissued(Schema):
+    """A member has a new kit. Its name, marks and patterns stay, and the old kit is shut out."""
+
+    kind: Literal["reissued"] = "reissued"
+    client: str
+    number: int = Field(ge=1)
+    """Higher than that of the kit which it replaces."""
+    key: bytes
+    node_key: bytes | None
+
+
+class Amended(Schema):
+    """The settings that steer the run from here on."""
+
+    kind: Literal["amended"] = "amended"
+    number: int = Field(ge=1)
+    line: str
+    """The settings under the owner's own signature, which members check."""
+
+    @classmethod
+    def signed(cls, owner_signing_key: bytes, number: int, settings: Steering) -> Self:
+        return cls(number=number, line=signing.sign(owner_signing_key, "settings", settings).decode())
+
+    def verified(self, owner_key: bytes) -> Steering:
+        """Raises ValueError unless the owner signed them."""
+        return Steering.model_validate_json(signing.verify(owner_key, "settings", self.line.encode()))
+
+    @cached_property
+    def settings(self) -> Steering:
+        """For whoever trusts the ledger or the order that this came in."""
+        return Steering.model_validate_json(signing.unverified_body(self.line.encode()))
+
+
 class Finishing(Schema):
     """Training is over for good, and this checkpoint is the final model."""
 
@@ -53,10 +89,12 @@ class Finishing(Schema):
     checkpoint: int | None = None
     """In an order, None asks for whichever is newest."""
     branch: int = 0
+    halt: int = 0
+    """How many halts and pauses there had been, so that no older order ends a pause."""
 
 
 class Proceeding(Schema):
-    """The owner has found the model sound, and lifts a halt."""
+    """The owner has found the model sound, and lifts a halt or a pause."""
 
     kind: Literal["proceeding"] = "proceeding"
     halt: int
@@ -95,7 +133,12 @@ class Round(Schema):
     """The digests of the uploads that were accepted."""
     faults: dict[str, Fault]
     checkpoint: Checkpoint | None
-    """None if the sum was not applied."""
+    """None if the sum was not applied. The round is then held again."""
+    evaluation: dict[str, float] = Field(default_factory=dict)
+    """Of the checkpoint that was delivered."""
+    best: int | None = None
+    """The checkpoint that is kept as the best so far."""
+    config: RoundConfig = Field(default_factory=dict)
 
 
 class Halted(Schema):
@@ -106,12 +149,26 @@ class Halted(Schema):
     clients: tuple[str, ...]
 
 
+class Paused(Schema):
+    """The model has collapsed. Nothing moves until the owner decides."""
+
+    kind: Literal["paused"] = "paused"
+    reason: str
+
+
 class Closing(Schema):
     """No delivery follows, beyond those recorded."""
 
     kind: Literal["closing"] = "closing"
     unconfirmed: dict[str, Fault]
     """Members who have not confirmed their final copy."""
+
+
+class Confirmed(Schema):
+    """These members have confirmed their final copies since the closing."""
+
+    kind: Literal["confirmed"] = "confirmed"
+    clients: tuple[str, ...]
 
 
 class Restored(Schema):
@@ -136,7 +193,7 @@ class Gap(Schema):
     """A parent that no lost sum has. None if nobody is to train."""
 
 
-Membership = Annotated[Enrolled | Revoked, Field(discriminator="kind")]
+Membership = Annotated[Enrolled | Revoked | Reissued, Field(discriminator="kind")]
 
 
 class Resuming(Schema):
@@ -145,11 +202,14 @@ class Resuming(Schema):
     kind: Literal["resuming"] = "resuming"
     since: int
     branch: int
-    orders: tuple[Membership, ...]
-    """The enrolments and revocations so far, which the restored kit may have lost."""
+    orders: tuple[Membership | Amended, ...]
+    """The changes to members and settings so far, which the restored kit may have lost."""
 
 
-Order = Annotated[Enrolled | Revoked | Finishing | Proceeding | Resuming, Field(discriminator="kind")]
+_Changes = Enrolled | Revoked | Reissued | Amended
+Order = Annotated[_Changes | Finishing | Proceeding | Resuming, Field(discriminator="kind")]
 """What the owner can ask for."""
-_OfTraining = Joined | Cohort | Delivery | Round | Halted | Proceeding | Restored | Gap | Finishing
-Record = Annotated[Opening | Enrolled | Revoked | _OfTraining | Closing, Field(discriminator="kind")]
+_OfTraining = Joined | Cohort | Delivery | Round | Halted | Paused | Proceeding | Restored | Gap | Finishing
+Record = Annotated[Opening | _Changes | _OfTraining | Closing | Confirmed, Field(discriminator="kind")]
+AFTER_CLOSING = Confirmed | Reissued
+"""All that may follow the closing. No audit depends on them."""

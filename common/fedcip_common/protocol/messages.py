@@ -5,11 +5,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedcip_common.config.schedule import MAX_SHARE
-from fedcip_common.ledger.records import ClientFault
+from fedcip_common.config.steering import RoundConfig
+from fedcip_common.ledger.records import Amended, ClientFault
 from fedcip_common.schema import Schema
 
 Count = Annotated[int, Field(ge=0, le=10**12)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Figures = Annotated[dict[str, Annotated[float, Field(gt=-1e100, lt=1e100)]], Field(max_length=32)]
 Digest = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
@@ -35,6 +37,9 @@ class ModelRequest(Request):
     """The numbers of the marks that stand in the recipient's region."""
     bookmark: str
     """Of the ledger with this delivery in it, signed by itself so that the member can show it later."""
+    amendment: Amended | None = None
+    """The one in force."""
+    config: RoundConfig = Field(default_factory=dict)
 
 
 class TrainRequest(ModelRequest):
@@ -46,11 +51,11 @@ class FinalRequest(ModelRequest):
     pass
 
 
-class Evaluation(Schema):
+class Assessment(Schema):
     """Of the model that the client received."""
 
     tested: Count
-    accuracy: Fraction | None
+    metrics: Figures
     wmdacc: Fraction | None
     """Of the newest mark in the client's own region."""
 
@@ -70,12 +75,13 @@ class Upload(Schema):
     levels: tuple[int, ...]
     lingering: tuple[int, ...]
     """The standing marks that this upload may leave readable."""
-    evaluation: Evaluation
+    assessment: Assessment
+    training: Figures
 
 
 class Confirmation(Schema):
     kind: Literal["confirmation"] = "confirmation"
-    evaluation: Evaluation
+    assessment: Assessment
 
 
 class Failure(Schema):

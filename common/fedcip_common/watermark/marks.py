@@ -1,5 +1,6 @@
 """Cycle marks: which positions a client owns, which bits it writes there, and what a match is worth."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import ceil, log2, sqrt
 
@@ -41,9 +42,14 @@ class MarkPlan(Schema):
 NO_MARKS = MarkPlan(bits=0, regions=MAX_CLIENTS, marked=0)
 
 
+def bits_needed(clients: int, cycles: int, files: int) -> int:
+    """For a perfect mark to reach the default bound, in an audit of so many files."""
+    return ceil(log2(files * clients * cycles / DEFAULT_BOUND))
+
+
 def plan_marks(carriers: int, clients: int, cycles: int, watermark: Watermark) -> MarkPlan:
     """`carriers` counts the weights of the main ones. A model that cannot afford marks gets none."""
-    needed, bits = ceil(log2(PLANNED_FILES * clients * cycles / DEFAULT_BOUND)), watermark.bits
+    needed, bits = bits_needed(clients, cycles, PLANNED_FILES), watermark.bits
     affordable = AFFORDABLE * (carriers >= FEWEST_MARKED)
     room = int((MAX_MARKED if watermark.needs_marks else affordable) * carriers) // clients
     if bits is not None and bits < needed:
@@ -78,9 +84,11 @@ def regions(region_key: bytes, layout: Layout, bits: int, count: int) -> Integer
     return np.asarray(drawn + offsets[np.searchsorted(ends, drawn, side="right")]).reshape(count, bits)
 
 
-def mark_bits(mark_key: bytes, bits: int, cycles: int) -> NDArray[np.int8]:
-    """A client's bits, as -1 and +1. Row `c - 1` is the mark of cycle `c`."""
-    return (keys.stream(mark_key, cycles * bits).reshape(cycles, bits) & 1).astype(np.int8) * 2 - 1
+def mark_bits(mark_key: bytes, bits: int, marks: Sequence[int]) -> NDArray[np.int8]:
+    """A client's bits, as -1 and +1, with a row for each of these marks. They are numbered from 1."""
+    runs = np.split(marks, np.flatnonzero(np.diff(marks) != 1) + 1)
+    stream = np.concatenate([keys.stream(mark_key, run.size * bits, int(run[0] - 1) * bits) for run in runs])
+    return (stream.reshape(len(marks), bits) & 1).astype(np.int8) * 2 - 1
 
 
 @lru_cache(maxsize=4096)

@@ -147,11 +147,11 @@ class _Server:
             logger.info(f"Members can connect at {listen}.")
             yield caddy
 
-    def _node_keys(self) -> dict[str, bytes]:
+    def _node_keys(self) -> list[bytes]:
         """An order admits or shuts out a node at once, even in the middle of a round."""
         orders = read_orders(self._folder, self._kit.terms.owner_key)
         history = with_membership_orders(self._kit.read_ledger(self._folder).history, orders)
-        return {name: key for name in history.active if (key := history.members[name].node_key)}
+        return [key for name in history.active if (key := history.keys_of(name).node_key)]
 
     def _tend(self) -> None:
         if self._mirror:

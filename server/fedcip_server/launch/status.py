@@ -10,7 +10,7 @@ from fedcip_common.files import locked
 from fedcip_common.kit.credentials import CONTACT_FILE
 from fedcip_common.kit.handover import ledger_in, terms_in
 from fedcip_common.kit.kits import SECRETS_FILE
-from fedcip_common.kit.progress import read_metrics, read_status
+from fedcip_common.kit.progress import describe_figure, read_metrics, read_status
 from fedcip_common.ledger.file import LEDGER_FILE
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.orders import clash, is_due, read_orders, with_membership_orders
@@ -36,6 +36,11 @@ class RunStatus(Schema):
     offline: tuple[str, ...]
     revoked: tuple[str, ...]
     accuracy: float | None
+    metrics: dict[str, float]
+    """The latest value of each."""
+    best_round: int | None
+    final_round: int | None
+    """The round whose model the final copies are."""
     pending_orders: int
     refused_orders: tuple[str, ...] = ()
     """Why each can never be carried out."""
@@ -47,7 +52,14 @@ class RunStatus(Schema):
             and f"{self.handed_over:%Y-%m-%d %H:%M:%S} UTC, when it was handed over",
             "Round": f"{self.round} of {self.rounds} done",
             "Cycle": f"{self.cycle} of {self.cycles}",
-            "Accuracy": "not known yet" if self.accuracy is None else f"{self.accuracy:.2%}",
+            "Accuracy": "not known yet" * (not self.metrics)
+            if self.accuracy is None
+            else f"{self.accuracy:.2%}",
+            "Metrics": "  ".join(
+                describe_figure(*each) for each in self.metrics.items() if each[0] != "accuracy"
+            ),
+            "Best": self.best_round and f"the model of round {self.best_round}",
+            "Final": self.final_round and f"the model of round {self.final_round}",
             "Cohort": ", ".join(self.cohort),
             "Online": ", ".join(self.online) or "nobody",
             "Offline": ", ".join(self.offline),
@@ -61,16 +73,17 @@ class RunStatus(Schema):
 def status_of(folder: Path) -> RunStatus:
     history, status = ledger_in(folder).history, read_status(folder)
     terms = terms_in(folder)
-    schedule, is_kit = terms.federation.schedule, (folder / SECRETS_FILE).exists()
+    schedule, is_kit = terms.schedule(terms.steering(history).rounds), (folder / SECRETS_FILE).exists()
     state: State = status.state if status else "not-running"
     if is_kit and state in ("waiting", "running") and not _is_in_use(folder):
         state = "not-running"
     online = status.online if status and state in ("waiting", "running") else ()
-    done = len(history.rounds)
+    done = history.done
     cycle = schedule.cycle_of(max(1, done if history.final else min(done + 1, schedule.rounds)))
     cohort = history.cohorts[cycle].drawn if cycle in history.cohorts and not history.final else ()
     orders = list(dict.fromkeys(read_orders(folder, terms.owner_key)))
     handed_over = datetime.fromtimestamp((folder / LEDGER_FILE).stat().st_mtime, UTC)
+    metrics = {name: value for each in read_metrics(folder) for name, value in each.figures.items()}
     return RunStatus(
         state=state,
         message=status.message if status and state == status.state else "",
@@ -83,10 +96,11 @@ def status_of(folder: Path) -> RunStatus:
         online=tuple(name for name in history.active if name in online),
         offline=tuple(name for name in history.active if name not in online),
         revoked=tuple(sorted(history.revoked)),
-        accuracy=next(
-            (each.accuracy for each in read_metrics(folder)[::-1] if each.accuracy is not None), None
-        ),
-        pending_orders=sum(is_due(order, history) for order in orders),
+        accuracy=metrics.get("accuracy"),
+        metrics=metrics,
+        best_round=history.best and history.round_of[history.best],
+        final_round=history.round_of[history.final.number] if history.final else None,
+        pending_orders=sum(is_due(order, history, terms.retained) for order in orders),
         refused_orders=_refusals(history, orders),
     )
 

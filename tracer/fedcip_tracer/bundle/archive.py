@@ -24,7 +24,7 @@ from fedcip_common.kit.kits import TERMS_FILE, OwnerKit, parse_terms
 from fedcip_common.kit.relatives import Missing
 from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE, Ledger, read_ledger
-from fedcip_common.ledger.records import Enrolled
+from fedcip_common.ledger.records import Amended, Enrolled, Finishing
 from fedcip_common.model.layout import Tensor, Weights
 from fedcip_common.schema import Schema
 from fedcip_tracer.case import JudgedCase
@@ -47,6 +47,7 @@ class Cited(Schema):
     """The digest of the owner's copy, if the scores were measured with one."""
     copy_is_current: bool = True
     enrolled: tuple[Enrolled, ...] = ()
+    ordered: tuple[Amended | Finishing, ...] = ()
     earlier: dict[int, bytes] = Field(default_factory=dict)
     """The digests of the earlier checkpoints' carriers."""
 
@@ -102,6 +103,7 @@ def make_bundle(sources: Sequence[tuple[OwnerKit, Path]], scope: Scope, case: Ju
                 else None,
                 copy_is_current=each.copy_is_current,
                 enrolled=each.enrolled,
+                ordered=each.ordered,
                 earlier={
                     number: weights_digest(each.terms.layout.carriers, model)
                     for number, model in each.earlier().items()

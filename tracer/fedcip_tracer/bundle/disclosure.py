@@ -105,4 +105,5 @@ def _evidence(path: Path, tensors: Weights, cited: Cited, terms: Terms, ledger: 
         cited.enrolled,
         cited.name,
         lambda: {number: _under(_earlier(number), tensors) for number in cited.earlier},
+        cited.ordered,
     )

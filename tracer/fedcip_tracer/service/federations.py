@@ -29,7 +29,8 @@ class Holdings:
     @property
     def basis(self) -> str:
         """Changes whenever a measurement or a verdict could."""
-        return " ".join([*(each.folder.name for each in self.held), *(each.advice for each in self.missing)])
+        held = (f"{each.folder.name}+{len(each.evidence.ordered)}" for each in self.held)
+        return " ".join([*held, *(each.advice for each in self.missing)])
 
 
 class Federations:

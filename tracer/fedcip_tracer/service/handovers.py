@@ -126,16 +126,17 @@ class Handovers:
         take(staging / LEDGER_FILE, MAX_LEDGER_BYTES)
         ledger = self.kit.read_ledger(staging)
         self._require_newer(ledger)
-        last, taken = (ledger.history.final or ledger.history.head).number, list[int]()
-        retained = self.kit.terms.retained
-        for checkpoint in ledger.history.checkpoints[last::-1]:
+        history, taken = ledger.history, list[int]()
+        kept = history.kept(self.kit.terms.retained)
+        older = history.checkpoints[: (history.final or history.head).number]
+        for checkpoint in [*kept[::-1], *(each for each in older[::-1] if each not in kept)]:
             target = checkpoint_path(staging, checkpoint.number)
             if held := self._held_file(checkpoint):
                 copyfile(held, target)
-            elif checkpoint.number > last - retained:
+            elif checkpoint in kept:
                 take(target, MIB + MAX_CHECKPOINT_BYTES_PER_BLOCK * self.kit.terms.layout.blocks)
             taken += [checkpoint.number] * target.exists()
-            if len(taken) == retained:
+            if len(taken) == len(kept):
                 break
         more = [f"and-{len(taken) - KEPT}"] if len(taken) > KEPT else []
         return "-".join(

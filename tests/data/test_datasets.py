@@ -8,6 +8,7 @@ from fedcip.testing import run
 from fedcip_client.data import datasets
 from fedcip_client.data.datasets import load_dataset
 from fedcip_client.data.partitions import owners
+from fedcip_client.data.reading import Reading
 from fedcip_client.models import build_model
 from fedcip_common.config.models import Share
 from fedcip_common.errors import InputError
@@ -73,11 +74,11 @@ def test_scans_of_16_bits_keep_their_shades_and_a_large_photo_its_picture(tmp_pa
     (tmp_path / "a").mkdir()
     Image.fromarray(ramp).save(tmp_path / "a" / "scan.png")
     Image.fromarray((ramp >> 8).astype(np.uint8)).save(tmp_path / "a" / "photo.jpg")
-    for image in load_dataset(str(tmp_path), None, (16, 16)).train.x:
+    for image in load_dataset(str(tmp_path), None, Reading((16, 16))).train.x:
         assert image[0, 0] == pytest.approx(np.arange(8, 256, 16), abs=3)
     Image.fromarray(ramp.astype(np.float32)).save(tmp_path / "a" / "raw.tiff")
     with pytest.raises(InputError, match=r"raw\.tiff has pixels of 32 bits"):
-        load_dataset(str(tmp_path), None, (16, 16))
+        load_dataset(str(tmp_path), None, Reading((16, 16)))
 
 
 def test_kits_are_made_from_the_data_as_it_is_now_and_each_client_reads_its_own_once(tmp_path, monkeypatch):
@@ -92,7 +93,7 @@ def test_kits_are_made_from_the_data_as_it_is_now_and_each_client_reads_its_own_
         folder = make(tmp_path / f"run-{classes}", task=task, federation=federation)
         assert len(owner(folder).terms.labels) == classes
     read, reads = datasets._npz, []
-    monkeypatch.setattr(datasets, "_npz", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(datasets, "_npz", lambda path, *rest: reads.append(path) or read(path, *rest))
     run(folder)
     assert len(reads) == 3
 
@@ -115,7 +116,7 @@ def test_a_federation_trains_on_an_npz_file_with_words_for_labels(tmp_path):
         (lambda folder: {"dataset": str(folder)}, "class folder"),
         (lambda folder: {"dataset": npz(folder / "a.npz", y_test=None)}, "lacks y_test"),
         (lambda folder: {"dataset": npz(folder / "a.npz", y_test=LABELS)}, "but their labels"),
-        (lambda folder: {"dataset": npz(folder / "a.npz", y_test=-LABELS[30:])}, "whole numbers from 0"),
+        (lambda folder: {"dataset": npz(folder / "a.npz", y_test=LABELS[30:] / 3)}, "task.objective"),
         (lambda folder: {"dataset": npz(folder / "a.npz", x_test=IMAGES[30:] * np.nan)}, "NaN"),
         (lambda folder: {"dataset": npz(folder / "a.npz", y_test=np.array([{}] * 10))}, "plain arrays"),
         (
@@ -126,7 +127,7 @@ def test_a_federation_trains_on_an_npz_file_with_words_for_labels(tmp_path):
         (lambda folder: {"model": "nowhere:build"}, "cannot import"),
         (
             lambda folder: {"model": "tests.support.models:tiny", "dataset": npz(folder / "a.npz")},
-            "fails on a batch",
+            "Training fails: RuntimeError",
         ),
     ],
 )

@@ -132,22 +132,25 @@ def read_table(path: Path, header: Header, encoding: str | None = None, texts: s
     if path.suffix.lower() in PARQUET:
         with _parquet_errors(path):
             return of_frame(pd.read_parquet(path), path)
-    named = [index for index, name in enumerate(header.names) if name]
-    table = Table(path, header, pd.DataFrame())
-    spills = header.names[named[-1]] == texts
-    parts = []
-    for cells in _chunks(path, header, encoding, is_strict=texts is not None):
-        cells = _without_litter(cells, header)
-        for index in range(len(cells.columns) - 1, named[-1], -1):
-            if not (is_filled := cells[index].str.strip() != "").any():
-                continue
-            if not (spills and index < len(header.names)):
+    cells = None if texts else _regular_cells(path, header, encoding)
+    cells = _without_litter(_any_cells(path, header, encoding) if cells is None else cells, header)
+    table, named = Table(path, header, cells), [index for index, name in enumerate(header.names) if name]
+    if not texts and (is_short := cells[named[-1]].isna()).any():
+        row = is_short.idxmax()
+        raise InputError(
+            f"{table.where(row)}: {_misfit(int(cells.loc[[row]].count(axis=1).sum()), named[-1] + 1, header)}"
+        )
+    cells = cells.fillna("")
+    for index in range(len(cells.columns) - 1, named[-1], -1):
+        if (is_filled := cells[index].str.strip() != "").any():
+            if header.names[named[-1]] != texts or index >= len(header.names):
                 raise InputError(
-                    f"{table.where(is_filled.idxmax())}: {_too_many(index + 1, named[-1] + 1, header)}"
+                    f"{table.where(is_filled.idxmax())}: {_misfit(index + 1, named[-1] + 1, header)}"
                 )
             cells[index - 1] += (header.delimiter + cells[index]).where(is_filled, "")
-        parts.append(cells[named].set_axis([header.names[index] for index in named], axis="columns"))
-    return Table(path, header, pd.concat(parts))
+    return Table(
+        path, header, cells[named].set_axis([header.names[index] for index in named], axis="columns")
+    )
 
 
 def of_frame(frame: pd.DataFrame, source: object) -> Table:
@@ -162,62 +165,81 @@ def of_frame(frame: pd.DataFrame, source: object) -> Table:
     return Table(source, Header(0, ",", names), frame)
 
 
-def _chunks(path: Path, header: Header, encoding: str | None, is_strict: bool) -> Iterator[pd.DataFrame]:
+def _regular_cells(path: Path, header: Header, encoding: str | None) -> pd.DataFrame | None:
+    """Ten times as fast as pandas' own parsers give texts. None unless each line is a row of one width."""
+    import pyarrow
+    import pyarrow.csv
+
+    with opened(path, encoding) as file:
+        if f'{header.delimiter} "' in file.read(2**16):
+            return None
+    names = [*map(str, range(len(header.names)))]
+    try:
+        cells = pyarrow.csv.read_csv(
+            path,
+            pyarrow.csv.ReadOptions(skip_rows=header.above, column_names=names, encoding=encoding or "utf8"),
+            pyarrow.csv.ParseOptions(
+                delimiter=header.delimiter, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.large_string())),
+        )
+    except ValueError, OSError:
+        return None
+    frame: pd.DataFrame = cells.to_pandas()
+    if any(frame[name].str.contains("\n", regex=False).any() for name in names):  # A quote may be stray.
+        return None
+    return frame.set_axis(range(len(names)), axis="columns")
+
+
+def _any_cells(path: Path, header: Header, encoding: str | None) -> pd.DataFrame:
+    """With one spare column. A short row ends in NaN."""
     import pandas as pd
 
     width = len(header.names) + 1
     with opened(path, encoding) as file:
         for _ in range(header.above):
             file.readline()
+        options: dict[str, Any] = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
         try:
-            for cells in pd.read_csv(
+            parts = pd.read_csv(
                 file,
                 sep=header.delimiter,
                 names=range(width),
                 dtype=str,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-                engine="python" if is_strict else "c",
-                chunksize=max(1, CHUNK_CELLS // width),
-            ):
-                yield cells.fillna("")
-        except (pd.errors.ParserError, csv.Error) as error:
-            if fields := re.search(r"in line (\d+), saw (\d+)", str(error)):
-                cause = _too_many(int(fields[2]), width - 1, header)
-                raise InputError(f"{path}, row {header.above + int(fields[1])}: {cause}") from None
-            raise InputError(
-                f"{path}, {_first_bad_row(path, header, encoding)}: a quote is not closed. {_advice(header)}"
-            ) from None
+                engine="python",
+                chunksize=1 + CHUNK_CELLS // width,
+                **options,
+            )
+            return pd.concat(parts)
+        except pd.errors.ParserError, csv.Error:
+            raise InputError(f"{path}, {_first_bad_row(path, header, encoding)}") from None
 
 
 def _first_bad_row(path: Path, header: Header, encoding: str | None) -> str:
-    with opened(path, encoding) as file:
-        rows, good = (
-            csv.reader(
-                islice(file, header.above, None),
-                delimiter=header.delimiter,
-                strict=True,
-                skipinitialspace=True,
-            ),
-            0,
-        )
-        with suppress(csv.Error):
-            for _ in rows:
-                good += 1
-    return f"row {header.above + good + 1}"
+    """And what is wrong with it."""
+    number, width = header.above + 1, len(header.names)
+    with opened(path, encoding) as file, suppress(csv.Error):
+        for row in csv.reader(
+            islice(file, header.above, None), delimiter=header.delimiter, strict=True, skipinitialspace=True
+        ):
+            if len(row) > width + 1:
+                return f"row {number}: {_misfit(len(row), width, header)}"
+            number += 1
+    return f"row {number}: a quote is not closed. {_advice(header)}"
 
 
 def _without_litter(cells: pd.DataFrame, header: Header) -> pd.DataFrame:
-    blank, repeated = cells.index, cells.index[: len(cells) * header.is_written]
-    for index, name in enumerate([*header.names, ""]):
-        blank = blank[cells.loc[blank, index].str.strip() == ""]
-        if name:
-            repeated = repeated[cells.loc[repeated, index].str.strip(_PADDING).str.casefold() == name]
-    return cells.drop(blank.union(repeated))
+    blank, repeated = cells, cells[: len(cells) * header.is_written]
+    for index, name in zip(range(len(cells.columns)), [*header.names, ""], strict=False):
+        if len(blank):
+            blank = blank[blank[index].fillna("").str.strip() == ""]
+        if name and len(repeated):
+            repeated = repeated[repeated[index].str.strip(_PADDING).str.casefold() == name]
+    litter = blank.index.union(repeated.index)
+    return cells[len(litter) :] if litter.equals(cells.index[: len(litter)]) else cells.drop(litter)
 
 
-def _too_many(fields: int, width: int, header: Header) -> str:
+def _misfit(fields: int, width: int, header: Header) -> str:
     return f"there are {fields} fields under a header of {width}. {_advice(header)}"
 
 

@@ -37,7 +37,7 @@ def test_a_users_loops_and_optimiser_replace_ours(tmp_path):
     hooks = {"train": own.reconstruct, "evaluate": own.closeness, "optimizer": own.adamw}
     metrics = trained(tmp_path, model=own.autoencoder, loaders=own.unlabelled, **hooks).metrics
     assert (
-        own.calls == [torch.optim.AdamW] * (1 + 3 * 3 * 2)
+        own.calls == [torch.optim.AdamW] * (2 + 3 * 3 * 2)
         and metrics[-1].accuracy > metrics[0].accuracy + 0.1
     )
 

@@ -33,6 +33,8 @@ class Cells:
         """Most of those that are no gap. A column of gaps alone counts too."""
         if (column := self._table.cells[name]).dtype.kind in "iuf":
             return True
+        if _floats(column.iloc[:SAMPLE]) is not None:
+            return True
         filled = _plain(column).loc[lambda each: ~each.isin(_NO_NUMBER)]
         some = filled.iloc[:: 1 + len(filled) // SAMPLE].replace(_TRUTH)
         is_number = (

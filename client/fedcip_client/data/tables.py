@@ -168,10 +168,6 @@ def _features(table: Table, names: list[str], reading: Reading) -> dict[str, boo
 
 def _check_column(table: Table, column: pd.Series[float] | pd.Series[str], is_settled: bool) -> None:
     is_number, name = column.dtype.kind == "f", str(column.name)
-    if not is_number and (is_long := table.cells[name].astype(str).str.contains("\n", regex=False)).any():
-        raise InputError(
-            f"{table.where(is_long.idxmax())}: {name} runs over several lines. Is a quote not closed?"
-        )
     if is_settled:
         return
     if is_number:

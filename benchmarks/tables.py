@@ -46,7 +46,7 @@ def mixed(rows=30_000):
 
 
 TASKS = {
-    "wine": (lambda: datasets.load_wine(as_frame=True).frame, {}),
+    "wine": (lambda: datasets.load_wine(as_frame=True).frame, {"learning_rate": 0.05, "batch_size": 16}),
     "diabetes": (
         lambda: datasets.load_diabetes(as_frame=True, scaled=False).frame,
         {"objective": "regression"},

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import sqrt
+from statistics import median_low
 
 from fedcip.provisioning.layout import FEW_CARRIERS
 from fedcip.provisioning.plan import Plan
@@ -11,6 +12,7 @@ from fedcip_common.kit.preparation import Category, Number
 from fedcip_tracer.report.text import listed
 
 MOST_LISTED = 20
+FEW_STEPS = 100
 FEW_FOR_EDITS = 1000
 """With fewer weights, light pruning or tuning takes a fingerprint's score under the threshold."""
 
@@ -79,6 +81,15 @@ def _members(config: Config, counts: dict[str, tuple[int, int]]) -> Iterator[str
             train > MAX_SHARE * total and len(counts) == members
         )
         yield f"{train:>10,} {test:>8,} {train / total:>6.0%}  {name}{capped}"
+    batches = -(-median_low(train for train, _ in counts.values()) // config.training.batch_size)
+    if (
+        not config.task.loaders
+        and (steps := batches * config.training.epochs * config.federation.rounds) < FEW_STEPS
+    ):
+        yield (
+            f"The whole run is only {steps} steps long. If it learns too little, lower training.batch-size "
+            "or raise training.learning-rate."
+        )
     if (shown := min(len(counts), MOST_LISTED)) < members:
         yield (
             f"The data of the other {members - shown:,} is not "

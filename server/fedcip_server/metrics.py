@@ -34,8 +34,12 @@ def guarded_mean(reports: Collection[Reported]) -> float:
             max(FENCE * (rest[-1] - rest[0]), abs(median(rest))) for rest in (values[1:], values[:-1])
         )
         values[0], values[-1] = max(values[0], values[1] - low), min(values[-1], values[-2] + high)
-    most = sorted(weights)[-2:][0]
-    return fmean(values, [min(each, most) for each in weights])
+    return fmean(values, _capped(weights))
+
+
+def _capped(counts: list[int]) -> list[int]:
+    most = min(sorted(counts)[-2:], default=0)
+    return [min(each, most) for each in counts]
 
 
 class MetricsCollector:
@@ -48,11 +52,13 @@ class MetricsCollector:
         self.bytes_down = self.bytes_up = 0
         self._evaluation: dict[str, dict[str, Reported]] = defaultdict(dict)
         self._training: dict[str, dict[str, Reported]] = defaultdict(dict)
+        self._tested: list[int] = []
         self._wmdacc: list[float] = []
         self._start = time.monotonic()
 
     def count(self, client: str, assessment: Assessment) -> None:
         del self.faults[client]
+        self._tested += [assessment.tested] if assessment.metrics else []
         self._wmdacc += [] if assessment.wmdacc is None else [assessment.wmdacc]
         for name, value in assessment.metrics.items() if assessment.tested else ():
             self._evaluation[name][client] = Reported(value, assessment.tested)
@@ -64,6 +70,10 @@ class MetricsCollector:
     def blame(self, client: str, answer: Fault | Answer) -> None:
         """An answer here is one of the wrong kind."""
         self.faults[client] = answer if isinstance(answer, str) else "malformed"
+
+    @property
+    def tested(self) -> int:
+        return sum(_capped(self._tested))
 
     @property
     def reported_garbage(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ A round's members evaluate the checkpoint that they are sent, so the newest one 
 """
 
 from collections.abc import Mapping
+from math import sqrt
 
 from fedcip_common.config.steering import Evaluation
 from fedcip_common.kit.progress import describe_figure
@@ -12,6 +13,8 @@ from fedcip_common.ledger.history import History
 GAIN_LOST = 0.75
 FALL = 0.25
 """A collapse loses so much of what training gained, and so much of the metric's own size."""
+NOISE = 1.5
+"""Over the root of the test samples, it is added to FALL. Each cohort tests on other samples."""
 LASTING = 2
 """So many checkpoints in a row must show it, while there are rounds left to recover in."""
 
@@ -59,8 +62,10 @@ class Monitor:
         first = scores[min(scores)]
         peak = max(first, scores.get(history.best or 0, first))
         size = max(abs(peak), abs(first), self._sign > 0)  # What should rise is usually a share of 1.
+        tested = next((each.tested for each in reversed(history.rounds) if each.tested), 1)
+        fall = FALL + NOISE / sqrt(tested)
         recent = [*scores.values()][-(1 if is_last_chance else LASTING) :]
-        if peak - max(recent) <= max(GAIN_LOST * (peak - first), FALL * size):
+        if peak - max(recent) <= max(GAIN_LOST * (peak - first), fall * size):
             return None
         before, now = (
             " ".join(describe_figure(self._name, self._sign * each).split()) for each in (peak, recent[-1])

@@ -178,6 +178,7 @@ class EncryptedFedAvg(Strategy):
             faults=collector.faults,
             checkpoint=checkpoint,
             evaluation=metrics.evaluation,
+            tested=collector.tested,
             best=Monitor(settings.evaluation, self._history, (parent.number, metrics.evaluation)).best,
             config=self._config,
         )

@@ -128,7 +128,7 @@ def test_a_table_in_doubt_is_refused_with_the_place_and_the_remedy(tmp_path, con
         ("123", (), ("1", "2", "3")),
         (["10", "9", "-1"], (), ("-1", "9", "10")),
         (["1.0", "0.0", "1"], (), ("0", "1")),
-        (["Cat", "dog", "cat"], (), ("Cat", "dog")),
+        (["Cat", "dog", "cat."], (), ("Cat", "dog")),
         (["Cat", "DOG", "NA"], ("Dog", "Cat", "NA"), ("Dog", "Cat", "NA")),
     ],
 )

@@ -37,6 +37,10 @@ def scripted(model, loader, device, context):
     return result(context.client) if callable(result) else result
 
 
+def five_to_test(client):
+    return (torch.utils.data.DataLoader([(torch.rand(64), 1)] * 5, 5),) * 2
+
+
 def own_sgd(parameters):
     return torch.optim.SGD(parameters, 0.1)
 

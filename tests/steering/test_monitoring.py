@@ -127,6 +127,12 @@ def test_a_collapse_pauses_the_run_and_the_good_model_is_kept(make, two_kept, ro
     assert trace(folder, final_copy(folder, "client-01")).accused == ("client-01",)
 
 
+def test_the_noise_of_a_few_test_samples_is_no_collapse(make):
+    own.script |= {1: {"rmse": 62}, 2: {"rmse": 47}, "else": {"rmse": 67}}
+    run(folder := make(rounds=5, evaluate=own.scripted, loaders=own.five_to_test))
+    assert history(folder).is_complete
+
+
 def test_the_owner_may_go_on_after_a_collapse_and_is_asked_once(make):
     with pytest.raises(fedcip.RunStoppedError, match="collapsed"):
         run(folder := make(rounds=8, train=own.ruinous, train_config={"ruin": 4}))

@@ -11,7 +11,8 @@ MAX_CLASSES = 1_000
 
 def spelling(label: object) -> str:
     """The form in which two labels are compared."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", str(label)).strip().casefold())
+    plain = unicodedata.normalize("NFKC", str(label)).strip().casefold()
+    return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", plain)
 
 
 def classes_of(labels: Iterable[object], fewest: int = 2) -> tuple[str, ...]:

@@ -86,7 +86,7 @@ def rows_of(table: Table, reading: Reading, needs_labels: bool = True) -> Rows:
         _check_column(table, frame[name], is_settled=wanted[name] is not None)
     left_out = (
         *(name for name in names if name not in wanted and name != label),
-        *["one with no name"] * ("" in table.header.names[:1]),
+        *["those with no name"] * ("" in table.header.names[: table.header.names.index(names[-1])]),
     )
     return Rows(table, frame, label, _targets(table, cells, label, reading) if label else None, left_out)
 

@@ -135,7 +135,8 @@ class Round(Schema):
     checkpoint: Checkpoint | None
     """None if the sum was not applied. The round is then held again."""
     evaluation: dict[str, float] = Field(default_factory=dict)
-    """Of the checkpoint that was delivered."""
+    tested: int = 0
+    """The evaluation is of the checkpoint that was delivered, on so many samples."""
     best: int | None = None
     """The checkpoint that is kept as the best so far."""
     config: RoundConfig = Field(default_factory=dict)

@@ -6,7 +6,8 @@ import tomllib
 from pathlib import Path
 
 from fedcip.compose.files import client_services
-from fedcip.provisioning import provisioned
+from fedcip.owner.amendment import require_amendable
+from fedcip.provisioning import provisioned, stored_config
 from fedcip_common.config.loading import parse_settings
 from fedcip_common.config.models import Config
 from fedcip_common.errors import InputError
@@ -31,7 +32,8 @@ def provision_volumes(settings: str, federation: Path, volumes: Path, user: int)
             f"The volume {held[0].name} holds a kit, and the owner's holds none. No kit is overwritten: "
             "restore the owner's volume, or start afresh under another project name."
         )
-    with provisioned(config, federation):
+    with provisioned(config, federation, may_differ=True):  # The owner may have amended them since.
+        require_amendable(federation, config.changes_from(stored_config(federation / "owner")))
         moved = federation / ".moved"
         if server.exists():  # It moves last, so the work is not done while it is here.
             hand_over(server, federation / "handover")

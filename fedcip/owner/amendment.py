@@ -4,6 +4,7 @@ Those that steer the run go to the server as an order. Paths, code and devices b
 changed in the kits at hand. The others are fixed, since evidence and kits rest on them.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,12 +46,7 @@ def amend(config: Config, federation: Path, handover: Path | None = None) -> Ame
         kit, history, before = view.kit, view.known_history(), stored_config(view.kit.folder)
         config = like(before, config)
         changed, order = config.changes_from(before), None
-        if fixed := [name for name in changed if not name.startswith(AMENDABLE)]:
-            raise InputError(
-                f"{federation} holds a federation with other settings ({', '.join(fixed)}), which cannot be "
-                "amended, since its kits and its evidence rest on them. Choose another folder. To change "
-                "the members, give `fedcip enrol` or `fedcip revoke`."
-            )
+        require_amendable(federation, changed)
         if config.steering != kit.terms.steering(history):
             _check(config.steering, kit.terms, history)
             number = max((each.number for each in history.amendments), default=0) + 1
@@ -59,6 +55,15 @@ def amend(config: Config, federation: Path, handover: Path | None = None) -> Ame
             _update_kits_at_hand(view, history, before, config)
             store_config(kit.folder, config)
         return Amendment(changed, order)
+
+
+def require_amendable(federation: Path, changed: Iterable[str]) -> None:
+    if fixed := [name for name in changed if not name.startswith(AMENDABLE)]:
+        raise InputError(
+            f"{federation} holds a federation with other settings ({', '.join(fixed)}), which cannot be "
+            "amended, since its kits and its evidence rest on them. Choose another folder. To change "
+            "the members, give `fedcip enrol` or `fedcip revoke`."
+        )
 
 
 def _check(settings: Steering, terms: Terms, history: History) -> None:

@@ -31,7 +31,8 @@ sys.path.append(str(REPOSITORY / "examples" / "flower_app"))
 import task
 from federate import SETTINGS, loaders
 
-stock_server, stock_client = ServerApp(), ClientApp()
+stock_server = ServerApp()
+stock_client = ClientApp()
 
 
 def _loaded(message, context):

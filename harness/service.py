@@ -68,13 +68,13 @@ def ok(response):
 
 
 @contextmanager
-def in_thread(federation, store, handover=None, upload_limit=2**33):
+def in_thread(federation, store, handover=None, upload_limit=2**33, token=TOKEN):
     federations = federation if isinstance(federation, list) else [federation]
     with (
         open_service(federations, [handover] if handover else [], store, 2) as service,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        app = create_app(service, TOKEN, upload_limit)
+        app = create_app(service, token, upload_limit)
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

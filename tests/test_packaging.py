@@ -27,5 +27,6 @@ def test_the_dependencies_are_just_what_is_imported():
     tops = {name.partition(".")[0] for name in imported_modules()} - sys.stdlib_module_names
     sources = metadata.packages_distributions()
     imported = {canonicalize_name(sources[top][0]) for top in tops if not top.startswith("fedcip")}
-    lines = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["huggingface"]]
+    extras = PROJECT["project"]["optional-dependencies"]
+    lines = [*PROJECT["project"]["dependencies"], *extras["huggingface"], *extras["tensorboard"]]
     assert imported == {canonicalize_name(Requirement(line).name) for line in lines}

@@ -48,6 +48,7 @@ def list_cases(tracer: TracerClient) -> None:
         verdict = case.verdict or "not yet judged"
         typer.echo(
             f"{case.id:>4}  {case.opened:%Y-%m-%d}  files: {case.files:<3}  {verdict:<14}  {case.title}"
+            + " (closed)" * case.closed
         )
 
 
@@ -87,6 +88,27 @@ def withdraw(
             raise typer.BadParameter(f"{len(found)} files of case {number} have a SHA-256 that starts so.")
         sha256 = found[0]
     _announce(tracer.withdraw(number, sha256, note), as_json)
+
+
+@app.command()
+@on_tracer
+def rename(tracer: TracerClient, number: Number, title: str) -> None:
+    """Give a case another title. Its record keeps the former one."""
+    tracer.change(number, title=title)
+
+
+@app.command()
+@on_tracer
+def close(tracer: TracerClient, number: Number) -> None:
+    """Close a case to further files and withdrawals."""
+    tracer.change(number, closed=True)
+
+
+@app.command()
+@on_tracer
+def reopen(tracer: TracerClient, number: Number) -> None:
+    """Open a closed case again."""
+    tracer.change(number, closed=False)
 
 
 @app.command()

@@ -72,6 +72,8 @@ def ledger(
         )
         typer.echo(f"{label}: {held.entries:,} records, {state}, head {held.head.hex()}")
         typer.echo(f"Opening commitment: {held.commitment.hex()}")
+        for line in held.news:
+            typer.echo(line)
         if not held.has_owners_copy:
             typer.echo(
                 "There is no owner's copy of this ledger's last model. Bring it in with its checkpoints."
@@ -85,11 +87,13 @@ def ledger(
 def log(
     tracer: TracerClient,
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many of the newest entries.")] = 50,
+    case: Annotated[int | None, typer.Option(help="Only what concerns this case.")] = None,
+    text: Annotated[str, typer.Option(help="Only entries with this name, file or reason.")] = "",
 ) -> None:
-    """Show who asked a running tracer what."""
-    for entry in reversed(tracer.log(limit)):
-        who = f"{entry.auditor or '(not let in)'} at {entry.address}"
-        typer.echo(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {who}  {entry.request}  {entry.status}")
+    """Show who did what on a running tracer."""
+    for entry in reversed(tracer.log(limit, case=case, text=text)):
+        who = f"{entry.auditor or '(not let in)'}" + f" at {entry.address}" * bool(entry.address)
+        typer.echo(f"{entry.time:%Y-%m-%d %H:%M:%S} UTC  {who}  {entry.action}")
         for line in entry.detail.splitlines():
             typer.echo(f"    {line}")
 

@@ -28,6 +28,10 @@ BENCHMARKS = {
     "deployment": ("rounds --rounds 2", r"most MB in rounds 1 to \d+: ServerApp \d"),
     "fidelity": (f"{SHORT} --only mlp", r"mlp: protected \d.* lowest WMdacc \d"),
     "flower_app": (SHORT, r"FedCIP \d.*stock Flower \d"),
+    "formats": (
+        "--runs {tmp}/runs --most-rounds 2 --models lstm --forms zip",
+        r"zip .* by the API and the page",
+    ),
     "fuzz": ("--uploads 20 --files 5", r'"wrapped checkpoint": {.*"refused"'),
     "innocents": (f"{SHORT} --only escape chance --audits 4", r"(?s)rank 4: .*2 audits: "),
     "leaks_needed": ("--trials 2", r"\| 100 \| 0.5 \| 7 \| \d+%"),

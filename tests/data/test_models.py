@@ -44,7 +44,7 @@ def test_what_a_loop_writes_is_averaged_or_else_noticed(tmp_path):
     "settings",
     [
         {"model": odd.Money},
-        {"model": odd.Bag, "rounds": 4},
+        {"model": odd.Bag, "rounds": 8},
         {"model": odd.Cached, "evaluate": odd.in_inference_mode},
         {"model": odd.one_logit, "loaders": odd.odd_and_even},
     ],

@@ -106,8 +106,9 @@ def test_provisioning_again_touches_no_kit(tmp_path):
 
     (kits / "server" / "ledger.jsonl").write_text("longer by now")
     provision_volumes(settings, owner, kits, os.getuid())
+    provision_volumes(f"{settings}rounds = 2", owner, kits, os.getuid())  # An amendment may have set it.
     with pytest.raises(InputError, match="other settings"):
-        provision_volumes(f"{settings}rounds = 2", owner, kits, os.getuid())
+        provision_volumes(f"{settings}[task]\nmodel = 'cnn'", owner, kits, os.getuid())
     shutil.rmtree(owner)
     with pytest.raises(InputError, match="No kit is overwritten"):
         provision_volumes(settings, owner, kits, os.getuid())

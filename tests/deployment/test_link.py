@@ -38,7 +38,7 @@ def site(tmp_path_factory):
         running_superlink(server, LOOPBACK, port, lock) as link,
         pytest.MonkeyPatch.context() as patch,
     ):
-        link.admit(keys)
+        link.admit(keys.values())
         address = f"{LOOPBACK}:{port}"
         plain = HttpGrid(address, False, (server / CA_FILE).read_bytes(), token=link.claim_run())
         plain.set_run(run_from_proto(plain._runtime_client.PullTaskInput(PullTaskInputRequest()).run))

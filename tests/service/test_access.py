@@ -4,7 +4,7 @@ import pytest
 
 from fedcip_tracer.service import auth
 from harness.federations import final_copy
-from harness.service import TOKEN, ok
+from harness.service import TOKEN, in_thread, ok
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_a_strangers_body_is_neither_awaited_nor_invited(shared, path, status):
 
 def test_the_cookie_is_not_the_token_and_ends_with_logout(browser):
     cookie = browser.login.headers["set-cookie"]
-    assert "HttpOnly" in cookie and "SameSite=strict" in cookie and TOKEN not in cookie
+    assert "HttpOnly" in cookie and "SameSite=lax" in cookie and TOKEN not in cookie
     assert browser.get("/").status_code == 200
     browser.post("/logout", headers={"Origin": browser.url})
     assert browser.get("/", headers={"Cookie": cookie.partition(";")[0]}).status_code == 401
@@ -89,3 +89,28 @@ def test_no_verdict_is_given_that_the_log_could_not_take(tracer, federation, mon
     monkeypatch.setattr(tracer.service.database, "log", lambda *_: [][0])
     response = tracer.upload("/api/audits", final_copy(federation, "client-06"))
     assert response.status_code == 500 and "client-06" not in response.text
+
+
+def test_a_link_from_elsewhere_opens_a_page_and_a_second_login_ends_the_first(browser):
+    link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+    assert browser.get("/", headers=link).status_code == 200
+    assert browser.post("/cases", data={"title": "Forged"}, headers=link).status_code == 401
+    browser.post("/login", data={"token": TOKEN})
+    first = browser.login.headers["set-cookie"].partition(";")[0]
+    assert browser.get("/", headers={"Cookie": first}).status_code == 401
+
+
+def test_a_session_outlives_a_restart(federation, tmp_path):
+    with in_thread(federation, tmp_path) as tracer, tracer.stranger() as browser:
+        cookie = browser.post("/login", data={"token": TOKEN}).headers["set-cookie"].partition(";")[0]
+    with in_thread(federation, tmp_path) as tracer, tracer.stranger() as browser:
+        assert browser.get("/", headers={"Cookie": cookie}).status_code == 200
+    with in_thread(federation, tmp_path, token="another") as tracer, tracer.stranger() as browser:
+        assert browser.get("/", headers={"Cookie": cookie}).status_code == 401
+
+
+def test_without_a_session_a_form_says_that_it_was_not_carried_out(shared):
+    with shared.stranger() as browser:
+        browser.headers["Accept"], browser.follow_redirects = "text/html", True
+        assert "not carried out" in browser.post("/cases/1/files/0/withdraw", data={"note": "a"}).text
+        assert "Log in" in browser.get("/cases/1/bundle").text

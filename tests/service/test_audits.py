@@ -13,7 +13,7 @@ import safetensors.numpy
 from fedcip_tracer.examiner import Examiner
 from harness.federations import final_copy, history, received, trace
 from harness.service import END, MULTIPART, PART, ok
-from tests.suspects.test_refusals import BAD_FILES
+from tests.suspects.test_refusals import BAD_FILES, zipped
 
 
 def test_an_audit_answers_with_what_trace_prints(shared, federation):
@@ -38,6 +38,18 @@ def test_shards_are_one_suspect_with_the_digest_that_trace_gives(shared, federat
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     (leak,) = ok(shared.upload("/api/audits", *tmp_path.iterdir(), field="shards"))["leaks"]
     assert (leak["accused"], leak["sha256"]) == (["client-02"], trace(federation, tmp_path).leaks[0].sha256)
+    (loose,) = ok(shared.upload("/api/audits", *tmp_path.iterdir(), ("README.md", b"Ours")))["leaks"]
+    assert loose["sha256"] == leak["sha256"]
+
+
+def test_each_model_in_an_archive_is_judged(shared, federation):
+    copies = {
+        f"{name}/model": final_copy(federation, name).read_bytes() for name in ("client-01", "client-06")
+    }
+    assert ok(shared.upload("/api/audits", ("all.zip", zipped(copies))))["accused"] == [
+        "client-01",
+        "client-06",
+    ]
 
 
 def test_a_file_that_a_confined_reader_loads_is_audited(shared, federation, tmp_path):

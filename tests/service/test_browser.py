@@ -1,10 +1,14 @@
 from itertools import combinations
 
+import numpy as np
 import pytest
 
+from fedcip_common.kit.handover import hand_over
 from fedcip_tracer.bundle.archive import read_bundle
+from harness.browser import add, choose, log_in, open_case, press
 from harness.federations import final_copy, history, received, trace, trained
-from harness.service import TOKEN, in_thread
+from harness.service import in_thread
+from harness.suspects import to_safetensors
 from tests.support.browser import chromium, overflows, watched_page
 from tests.support.models import TINY
 
@@ -17,25 +21,13 @@ def browser():
         yield browser
 
 
-def open_case(page, tracer, title="Forum leaks", auditor="auditor"):
-    page.goto(tracer.url)
-    page.get_by_label("Your name").fill(auditor)
-    page.get_by_label("Token").fill(TOKEN)
-    page.get_by_role("button", name="Log in").click()
-    page.get_by_label("Title of a new case").fill(title)
-    page.get_by_role("button", name="Open a case").click()
-    page.wait_for_url("**/cases/*")
-
-
-def submit(page, note=""):
-    page.get_by_label("Where they were found").fill(note)
-    with page.expect_navigation():
-        page.get_by_role("button", name="Add to the case").click()
-
-
-def add(page, file, note=""):
-    page.set_input_files("[type=file]", file)
-    submit(page, note)
+def drop(page, path):
+    """As from a file manager."""
+    data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
+    session = page.context.new_cdp_session(page)
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 200, "data": data})
+    page.locator(".chosen").get_by_text(path.name, exact=True).last.wait_for()
 
 
 def three_that_narrow(folder):
@@ -65,35 +57,29 @@ def test_three_leaks_narrow_the_candidates_and_a_withdrawal_widens_them(browser,
 
         page.get_by_text("Withdraw this file").last.click()
         page.get_by_label("Why it should not count").last.fill("a test file")
-        with page.expect_navigation():
-            page.get_by_role("button", name="Withdraw").click()
+        press(page, "Withdraw")
         assert candidates() == left[1] and "a test file" in page.inner_text("#withdrawn")
         assert all(url.startswith(tracer.url) for url in page.fetched)
 
 
-def test_a_dropped_final_copy_gives_a_name_and_evidence(browser, tracer, federation):
+def test_a_dropped_final_copy_gives_a_name_and_evidence(browser, tracer, federation, tmp_path):
     with watched_page(browser) as page:
         open_case(page, tracer)
-        page.set_input_files("[type=file]", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"words"})
+        choose(page, {"name": "a.txt", "mimeType": "text/plain", "buffer": b"words"})
         page.get_by_role("button", name="Add to the case").click()
         assert "Cannot use the suspect a.txt" in page.get_by_role("alert").inner_text()
+        page.get_by_role("button", name="Remove").click()
 
-        page.set_input_files("[type=file]", final_copy(federation, "client-04"))
-        dragged = page.evaluate_handle(
-            """() => {
-                const data = new DataTransfer(), input = document.querySelector("[type=file]");
-                data.items.add(input.files[0]);
-                input.form.reset();
-                return data;
-            }"""
-        )
-        page.dispatch_event(".drop", "drop", {"dataTransfer": dragged})
-        held = []
-        page.route("**/files", lambda route: held.append(route))
+        drop(page, final_copy(federation, "client-04"))
+        page.route("**/files", lambda route: None)
         page.get_by_role("button", name="Add to the case").click()
         page.get_by_role("progressbar").wait_for()
+        drop(page, to_safetensors({"w": np.ones((2, 2))}, tmp_path / "unrelated"))
         page.unroute_all()  # Lets the upload through.
         assert page.inner_text("#verdict h2") == "client-04 is named"
+        assert "less than one in a million" in page.inner_text("#verdict")
+        press(page, "Add to the case")
+        assert "unrelated no-evidence Nothing was found" in page.inner_text("#added")
 
         with page.expect_download() as download:
             page.get_by_role("link", name="Download the signed evidence").click()
@@ -106,7 +92,10 @@ def test_names_and_notes_stay_text_even_on_a_phone_without_scripts(browser, tmp_
     options = {"java_script_enabled": False, "viewport": {"width": 380, "height": 700}}
     with in_thread(folder, tmp_path / "store") as tracer, watched_page(browser, **options) as page:
         open_case(page, tracer, MARKUP, MARKUP)
-        add(page, file, MARKUP)
+        choose(page, file)
+        page.get_by_label("Where they were found").fill(MARKUP)
+        with page.expect_navigation():
+            page.get_by_role("button", name="Add to the case").click()
         for selector in (
             "h1",
             "#verdict h2 bdi",
@@ -134,3 +123,46 @@ def test_a_page_on_another_port_cannot_act_with_the_cookie(browser, tracer, shar
         page.click("button")
         page.wait_for_url("**/login*")
     assert [case.title for case in tracer.service.cases()] == ["Forum leaks"]
+
+
+def test_nothing_typed_or_chosen_is_lost_to_a_double_click_or_a_sessions_end(browser, tracer, federation):
+    with watched_page(browser) as page:
+        page.goto(tracer.url)
+        log_in(page)
+        page.get_by_label("Title of a new case").fill("Once")
+        page.get_by_role("button", name="Open a case").dblclick()
+        page.wait_for_url("**/cases/*")
+        page.get_by_label("Where they were found").fill("a forum")
+        page.reload()
+        for name in ("client-01", "client-02"):
+            drop(page, final_copy(federation, name))
+        page.context.clear_cookies()
+        page.get_by_role("button", name="Add to the case").click()
+        with page.context.expect_page() as tab:
+            page.get_by_role("link", name="Log in again").click()
+        log_in(tab.value)
+        tab.value.get_by_role("heading", name="Cases").wait_for()
+        press(page, "Add to the case")
+        page.get_by_text("Rename or close").click()
+        press(page, "Close the case")
+        assert not page.locator("form.upload").count()
+    (case,) = tracer.service.database.cases()
+    assert case.closed and [file.events[0].note for file in case.files] == ["a forum"] * 2
+
+
+def test_folders_are_dropped_as_they_are(browser, story, tmp_path):
+    hand_over(story.late, late := tmp_path / "late")
+    (inner := tmp_path / "found" / "v1").mkdir(parents=True)
+    final_copy(story.folder, "client-03").copy_into(inner)
+    (inner / "README.md").write_text("Ours")
+    with in_thread(story.owner, tmp_path / "store", story.early) as tracer, watched_page(browser) as page:
+        open_case(page, tracer)
+        drop(page, inner.parent)
+        press(page, "Add to the case")
+        page.get_by_role("link", name="Ledger").click()
+        page.wait_for_url("**/ledger")
+        drop(page, late)
+        press(page, "Bring in")
+        assert "is closed" in page.inner_text(".news") and "checkpoint is held" in page.inner_text(".news")
+        (leak,) = tracer.case(1)["report"]["leaks"]
+    assert (leak["name"], leak["accused"]) == ("found", ["client-03"])

@@ -165,8 +165,9 @@ def test_a_bundle_can_still_be_checked_after_a_newer_ledger_came_in(story, tmp_p
         tracer.add(case := tracer.open_case(), leak)
         bundle = download(tracer, case, tmp_path / "bundle.zip")
         commitment = ok(tracer.upload("/api/ledger", *handover_files(story.late).values()))["commitment"]
-    with pytest.raises(InputError, match="another checkpoint") as caught:
+    with pytest.raises(InputError, match="Give the tracer's store"):
         write_disclosure(tmp_path / "disclosure", read_bundle(bundle), [story.folder], [])
-    (cited,) = tracer.store.glob(next(word for word in str(caught.value).split() if "handovers" in word))
-    write_disclosure(tmp_path / "disclosure", read_bundle(bundle), [story.folder], [cited])
+    write_disclosure(tmp_path / "disclosure", read_bundle(bundle), [story.folder], [tracer.store])
     assert verify(bundle, [leak], tmp_path / "disclosure", [commitment]).confirmed
+    with pytest.raises(InputError, match="unzipped bundle"):
+        read_bundle(tmp_path)

@@ -54,9 +54,10 @@ def test_a_withdrawn_file_stays_in_the_record_and_can_return(shared, federation)
     case, other, file = shared.open_case(), shared.open_case(), final_copy(federation, "client-05")
     shared.add(case, file), shared.add(other, file)
     shared.withdraw(case, sha256(file), "our own test")
+    shared.withdraw(case, sha256(file), "again")
     after = shared.withdraw(case, sha256(file), "again")
     assert after["report"]["verdict"] == "no-evidence" and after["files"][0]["withdrawn"]
-    assert [event["note"] for event in after["files"][0]["events"]] == ["", "our own test"]
+    assert [event["note"] for event in after["files"][0]["events"]] == ["", "our own test", "again"]
     for page in (f"/cases/{case}", f"/cases/{case}/report"):
         assert sha256(file) in (text := shared.get(page).text) and "our own test" in text
     assert (shared.store / "suspects" / sha256(file) / "0000").read_bytes() == file.read_bytes()
@@ -79,7 +80,7 @@ def test_a_files_name_is_never_a_path_nor_a_control_sequence(tracer, federation,
     events = tracer.add(case, *((name, content) for name in names))["files"][0]["events"]
     assert [event["name"] for event in events] == [*names[:2], "?[2Jwipe?", "名" * 255]
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
-    assert [path.name for path in tracer.store.glob("suspects/*/*")] == ["0000"]
+    assert {path.name for path in tracer.store.glob("suspects/*/*")} == {"0000", "names.json"}
 
 
 def test_bad_requests_about_cases_are_explained(shared, federation):
@@ -146,13 +147,14 @@ def test_every_acknowledged_upload_survives_kill_9(federation, tmp_path):
 def test_a_damaged_stored_file_is_reported_and_mended_by_adding_it_again(federation, tmp_path):
     file = final_copy(federation, "client-00")
     with in_thread(federation, tmp_path) as tracer:
-        tracer.add(case := tracer.open_case(), file)
+        tracer.add(case := tracer.open_case(), file, final_copy(federation, "client-02"))
     shutil.copy(final_copy(federation, "client-01"), tmp_path / "suspects" / sha256(file) / "0000")
     forget_measurements(tmp_path)
     with in_thread(federation, tmp_path) as tracer:
-        assert "missing or damaged" in tracer.get(f"/api/cases/{case}").json()["detail"]
-        assert ok(tracer.get("/api/cases"))[0]["verdict"] is None
-        assert tracer.add(case, file)["report"]["accused"] == ["client-00"]
+        report = tracer.case(case)["report"]
+        assert "missing or damaged" in report["leaks"][0]["lacking"][0] and report["accused"] == ["client-02"]
+        assert "Add it again" in tracer.get(f"/api/cases/{case}/bundle").text
+        assert tracer.add(case, file)["report"]["accused"] == ["client-00", "client-02"]
     assert sha256(tmp_path / "suspects" / sha256(file) / "0000") == sha256(file)
 
 
@@ -168,7 +170,7 @@ def test_a_store_is_private_and_serves_one_federation_and_one_release(federation
         assert not (store.stat().st_mode | (store / "cases.sqlite").stat().st_mode) & 0o077
     assert "another federation's" in refusal(marks_only, store)
     with closing(sqlite3.connect(store / "cases.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     assert "later release" in refusal(federation, store)
 
 
@@ -176,3 +178,31 @@ def test_someone_elses_folder_is_not_cleared_out(federation, tmp_path):
     (tmp_path / "incoming").mkdir()
     (mine := Path(tmp_path, "incoming", "mine")).touch()
     assert "empty --store" in refusal(federation, tmp_path) and mine.exists()
+
+
+def test_a_case_is_opened_once_renamed_closed_and_reopened(shared, federation):
+    def change(**fields):
+        return ok(shared.post(f"/api/cases/{case}", json=fields))
+
+    (case,) = {ok(shared.post("/api/cases", json={"title": "A", "key": "k"}))["id"] for _ in range(2)}
+    title = "病院\u3000A\xa0می\u200cشود"
+    assert change(title=title, closed=True)["title"] == title
+    refused = shared.upload(f"/api/cases/{case}/files", file := final_copy(federation, "client-00"))
+    assert refused.status_code == 409 and "closed" in refused.text
+    assert [each["kind"] for each in change(closed=False)["changes"]] == ["closed", "renamed", "reopened"]
+    assert shared.add(case, ('a"b', file.read_bytes()))["files"][0]["name"] == 'a"b'
+    assert shared.post(f"/api/cases/{case}", json={"title": " "}).json()["detail"] == "The title is missing."
+
+
+def test_the_log_tells_who_did_what_and_can_be_filtered(tracer, federation):
+    def log(**only):
+        return [(each["action"], each["detail"]) for each in ok(tracer.get("/api/log", params=only))][::-1]
+
+    (case, *_), file = [tracer.open_case() for _ in range(11)], final_copy(federation, "client-00")
+    tracer.add(case, file, note="a forum"), tracer.case(case), tracer.case(11)
+    tracer.withdraw(case, sha256(file), "100% ours")
+    assert log()[0][0] == "took a ledger from the hand-over folder"
+    done = [action for action, _ in log(case=case, changes=True)]
+    assert done == ["opened a case", "added files to case 1", "withdrew a file from case 1"]
+    ((_, detail),) = log(text="0% OURS")
+    assert file.name in detail and "100% ours" in tracer.get("/log?text=ours&case=").text

@@ -57,7 +57,7 @@ def test_a_case_from_opening_to_the_arbiter(fedcip, federation, tmp_path, monkey
     assert "named" in fedcip("case", "list").splitlines()[0]
     fedcip("case", "show", number, "--report", tmp_path / "case.html")
     assert "a forum" in (tmp_path / "case.html").read_text()
-    assert f"Prüfstelle at 127.0.0.1  POST /api/cases/{number}/files  200" in fedcip("tracer", "log")
+    assert f"Prüfstelle at 127.0.0.1  added files to case {number}" in fedcip("tracer", "log")
 
     bundle, disclosure = tmp_path / "evidence.zip", tmp_path / "disclosure"
     fedcip("case", "bundle", number, "--out", bundle)

@@ -4,6 +4,7 @@ from threading import Event
 
 import pytest
 
+from fedcip_common.kit import handover as kit
 from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.service.handovers import handover_files
 from harness.federations import history, received, trace
@@ -77,9 +78,10 @@ def test_forked_foreign_and_damaged_hand_overs_are_refused(waiting, story, feder
 
 def test_the_ledger_never_goes_back_nor_loses_its_checkpoints(story, tmp_path):
     with in_thread(story.owner, tmp_path, story.early) as tracer:
-        held = ok(offer(tracer, story.late))
+        held = ok(offer(tracer, story.late)) | {"news": []}
         assert "older" in offer(tracer, story.early).json()["detail"]
-        assert ok(tracer.upload("/api/ledger", story.late / "ledger.jsonl")) == held
+        again = ok(tracer.upload("/api/ledger", story.late / "ledger.jsonl"))
+        assert again | {"news": []} == held and "Nothing has changed" in again["news"][0]
     with in_thread(story.owner, tmp_path, story.early) as tracer:
         assert ok(tracer.get("/api/ledger")) == held
 
@@ -95,3 +97,13 @@ def test_a_newer_ledger_without_checkpoints_costs_no_owners_copy(story, tmp_path
         assert held["closed"] and not held["has_owners_copy"], "the one held is out of date"
         assert before and before == {path.name for path in tmp_path.glob("handovers/*/checkpoints/*")}
         assert ok(offer(tracer, story.late))["has_owners_copy"]
+
+
+def test_checkpoints_follow_their_ledger_under_any_name(story, tmp_path):
+    kit.hand_over(story.late, late := tmp_path / "late")
+    with in_thread(story.owner, tmp_path / "store", story.early) as tracer:
+        first = ok(tracer.upload("/api/ledger", ("ledger (1).jsonl", (late / "ledger.jsonl").read_bytes())))
+        assert "up from" in first["news"][0] and "still missing" in first["news"][1]
+        files = [(f"copy of {each.name}", each.read_bytes()) for each in late.glob("checkpoints/*")]
+        second = ok(tracer.upload("/api/ledger", *files, ("notes.txt", b"")))
+    assert second["news"] == ["Its last checkpoint is held.", "No part of a hand-over: notes.txt."]

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
+from harness.browser import launch
+
 
 @contextmanager
 def chromium():
-    path = shutil.which("chromium")
-    if not path:
+    if not shutil.which("chromium"):
         pytest.skip("needs Chromium: apt-get install chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield launch(playwright)
 
 
 @contextmanager

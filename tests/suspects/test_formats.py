@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import gguf
 import numpy as np
 import onnx
 import pytest
@@ -12,8 +14,8 @@ import safetensors.torch
 import torch
 from onnx import helper, numpy_helper
 
-from fedcip_tracer.suspect import pytorch_file
-from fedcip_tracer.suspect.loading import load_suspect
+from fedcip_tracer.suspect.loading import load_suspect, load_suspects
+from harness.formats import PACKERS, WRITERS, to_gguf
 from harness.suspects import holding, pruned, to_onnx, to_safetensors
 
 
@@ -67,7 +69,7 @@ def test_weights_are_found_inside_a_training_checkpoint(leak, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("form", ["bfloat16", "sparse", "int8"])
+@pytest.mark.parametrize("form", ["bfloat16", "sparse", "sparse rows", "int8"])
 def test_torchs_own_compact_forms_are_expanded(leak, tmp_path, form):
     model = holding(leak.model, leak.copy)
     match form:
@@ -75,10 +77,14 @@ def test_torchs_own_compact_forms_are_expanded(leak, tmp_path, form):
             state = model.bfloat16().state_dict()
         case "sparse":
             state = {name: values.to_sparse() for name, values in model.state_dict().items()}
+        case "sparse rows":
+            state = {
+                name: each.to_sparse_csr() for name, each in model.state_dict().items() if each.ndim == 2
+            }
         case "int8":
             state = torch.ao.quantization.quantize_dynamic(model).state_dict()
     torch.save(state, tmp_path / "leak")
-    assert leak.correlation(dict(pytorch_file.read(tmp_path / "leak"))) > 0.99
+    assert leak.correlation(values_in(tmp_path / "leak")) > 0.99
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float64])
@@ -152,3 +158,107 @@ def test_twenty_audits_at_once_give_what_each_gives_alone(leak, tmp_path):
         results = list(pool.map(lambda path: leak.views(load_suspect(path)), paths))
     for copy, result in zip(copies, results, strict=True):
         np.testing.assert_equal(result.views[-1].weights, leak.views(copy).views[-1].weights)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.LSTM(32, 32, bidirectional=True), torch.nn.GRU(64, 32)
+        self.head = torch.nn.Linear(32, 64)
+
+    def forward(self, steps):
+        return self.head(self.second(self.first(steps)[0])[0])
+
+
+def has_all(path, matrices, error=0.0):
+    found = values_in(path).values()
+    return all(
+        any(
+            each.shape == ours.shape and np.linalg.norm(each - ours) <= error * np.linalg.norm(ours)
+            for each in found
+        )
+        for ours in (each.detach().numpy() for each in matrices if each.ndim == 2)
+    )
+
+
+LOSSY = {
+    "dynamic-int8": 0.02,
+    "onnx-int8": 0.02,
+    "onnx-4-bits": 0.1,
+    "gguf-q8_0": 0.01,
+    "gguf-q4_0": 0.1,
+    "gguf-bf16": 0.01,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", [form for form in WRITERS if form not in PACKERS])
+def test_each_form_gives_back_every_matrix_as_torch_has_it(tmp_path, form):
+    torch.manual_seed(0)
+    model = Recurrent().eval()
+    path = WRITERS[form](model, torch.zeros(2, 1, 32), tmp_path)
+    assert has_all(path, model.parameters(), LOSSY.get(form, 0))
+    if path.is_file() and form != "onnx-default":
+        assert load_suspect(path).sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_packed_weights_are_read_as_their_own_tools_wrote_them():
+    """The file has one matrix, and what each of `PACKERS` made of it."""
+    found = values_in(Path(__file__).with_name("packed.safetensors"))
+    plain = found.pop("plain.weight")
+    errors = {name: np.linalg.norm(each - plain) / np.linalg.norm(plain) for name, each in found.items()}
+    assert errors.keys() == {f"{name}.weight" for name in PACKERS}
+    assert errors.pop("bitsandbytes-int8.weight") < 0.01 and max(errors.values()) < 0.13
+
+
+def test_a_llamas_heads_are_put_back_in_order(tmp_path):
+    weights = {f"model.layers.0.self_attn.{part}_proj.weight": torch.randn(32, 32) for part in "qkv"}
+    assert has_all(to_gguf(weights, tmp_path / "leak", gguf.GGMLQuantizationType.F32, 4), weights.values())
+
+
+def test_fused_attention_within_a_branch_is_taken_apart(tmp_path):
+    parts = torch.randn(3, 8, 8)
+    stored = numpy_helper.from_array(parts.reshape(24, 8).T.numpy(), "qkv")
+    attention = helper.make_node("Attention", ["x", "qkv"], ["y"], domain="com.microsoft", num_heads=2)
+    branch = helper.make_node(
+        "If", ["c"], ["y"], then_branch=helper.make_graph([attention], "t", [], [], [stored])
+    )
+    onnx.save(helper.make_model(helper.make_graph([branch], "g", [], [])), tmp_path / "leak.onnx")
+    assert has_all(tmp_path / "leak.onnx", parts)
+
+
+def test_no_depth_or_likeness_of_names_hides_a_tensor(tmp_path):
+    matrices = torch.randn(4, 3, 3)
+    deep = matrices[0].clone()
+    for _ in range(100):
+        deep = {"x" * 20: [deep]}
+    torch.save(
+        {"a.b": matrices[1], "a": {"b": matrices[2]}, (): {matrices[3]}, "deep": deep}, tmp_path / "leak"
+    )
+    assert has_all(tmp_path / "leak", matrices)
+
+
+def test_loose_files_are_put_together_as_they_belong(tmp_path):
+    for name in ("a-00001-of-00002", "a-00002-of-00002", "b", "c", "d-1-of-3"):
+        to_safetensors({name: np.ones((2, 2))}, tmp_path / f"{name}.safetensors")
+    (tmp_path / "b.index.json").write_text(json.dumps({"weight_map": {"b": "b.safetensors"}}))
+    (tmp_path / "README.md").write_text("Ours")
+    (tmp_path / "config.json").write_text("{}")
+    found = list(load_suspects(sorted(tmp_path.iterdir())))
+    assert [list(each.tensors) for each in found] == [
+        ["a-00001-of-00002", "a-00002-of-00002"],
+        ["b"],
+        ["c"],
+        ["d-1-of-3"],
+    ]
+    assert [each.unread for each in found] == [[], [], [], ["It is 1 of 3 shards. Give them all."]]
+
+
+def test_a_bad_file_is_named_and_does_not_shield_the_others(tmp_path):
+    cut = to_safetensors({"w": np.ones((2, 2))}, tmp_path / "a.safetensors")
+    cut.write_bytes(cut.read_bytes()[:-4])
+    to_safetensors({"v": np.ones((2, 2))}, tmp_path / "b.safetensors")
+    (tmp_path / "c.h5").write_bytes(b"\x89HDF")
+    suspect = load_suspect(tmp_path)
+    assert list(suspect.tensors) == ["v"]
+    assert [line.split("'")[1] for line in suspect.unread] == ["a.safetensors", "c.h5"]

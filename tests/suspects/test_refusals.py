@@ -5,6 +5,8 @@ import struct
 import subprocess
 import sys
 import zipfile
+from compression import zstd
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,10 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from fedcip_common.errors import InputError
-from fedcip_tracer.suspect import limits, pytorch_file
+from fedcip_tracer.suspect import limits
 from fedcip_tracer.suspect.loading import load_suspect
 from harness.fuzzing import HUGE, npy_header, with_header
+from harness.readers import fuzz_readers
 from harness.suspects import to_safetensors
 
 
@@ -46,22 +49,22 @@ def onnx_with(dims, location=None):
 LONG_MEMBER = zipped({"w.npy": npy_header((2**20,)) + bytes(2**22)})
 BAD_FILES = {
     "empty": (b"", "is empty"),
-    "text": (b"Dear auditor,", "not a safetensors, PyTorch, npz or ONNX file"),
-    "plain pickle": (pickle.dumps({"w": [1.0]}), "not a safetensors"),
-    "other JSON": (b'{"layers": 2}', "nor a shard index"),
+    "text": (b"Dear auditor,", "not a safetensors, PyTorch, NumPy, ONNX or GGUF file"),
+    "plain pickle": (pickle.dumps({"w": [1.0]}), "holds no tensors"),
+    "other JSON": (b'{"layers": 2}', "not a safetensors"),
     "no tensors": (with_header({})[:-16], "holds no tensors"),
     "huge header": (struct.pack("<Q", 2**40) + b"{}", "size of its header"),
     "huge safetensor": (with_header(HUGE), "damaged safetensors"),
-    "huge array": (zipped({"w.npy": npy_header((10**6, 10**6))}), "claims 4,000,000,000,000 bytes"),
-    "huge ONNX tensor": (onnx_with([10**6, 10**6]), "size of a tensor"),
-    "archive that unpacks too far": (declaring(2**32 - 2, LONG_MEMBER), "unpacked size"),
-    "archive that understates": (declaring(200, LONG_MEMBER), "damaged npz"),
-    "bzip2": (zipped({"w.npy": bytes(100)}, zipfile.ZIP_BZIP2), "compressed in a way"),
-    "nested archive": (zipped({"inner.zip": LONG_MEMBER}), "Unpack it first"),
+    "huge array": (zipped({"w.npy": npy_header((10**6, 10**6))}), "damaged NumPy"),
+    "huge ONNX tensor": (onnx_with([10**6, 10**6]), "damaged ONNX"),
+    "archive that unpacks too far": (zstd.compress(bytes(limits.FREE_BYTES + 2**23)), "unpacked size"),
+    "archive that understates": (declaring(200, LONG_MEMBER), "damaged archive"),
+    "archives too deep": (reduce(lambda inner, _: zipped({"z": inner}), range(6), LONG_MEMBER), "depth"),
+    "damaged GGUF": (b"GGUF\3\0\0\0" + b"\xff" * 50, "damaged GGUF"),
     "cut archive": (LONG_MEMBER[:-30], "damaged archive"),
-    "pickled arrays": (zipped({"w.npy": npy_header((), "|O") + pickle.dumps({})}), "never loaded"),
+    "pickled arrays": (zipped({"w.npy": npy_header((), "|O") + pickle.dumps({})}), "holds no tensors"),
     "damaged ONNX": (b"\x08" + b"\xff" * 50, "damaged ONNX"),
-    "missing shard": (b'{"weight_map": {"w": "gone"}}', "refers to 'gone'"),
+    "missing shard": (b'{"weight_map": {"w": "gone"}}', "needs the file 'gone'"),
     "shard elsewhere": (b'{"weight_map": {"w": "../outside"}}', "same folder"),
     "linked shard": (b'{"weight_map": {"w": "link"}}', "same folder"),
     "external data elsewhere": (onnx_with([1], "../outside"), "same folder"),
@@ -107,9 +110,23 @@ class Touching:
 def test_code_in_a_pytorch_file_never_runs(tmp_path, is_archive):
     content = {"w": torch.ones(2, 2), "extra": Touching(tmp_path / "ran")}
     torch.save(content, tmp_path / "leak", _use_new_zipfile_serialization=is_archive)
-    with pytest.raises(InputError, match="more than weights"):
-        load_suspect(tmp_path / "leak")
+    assert list(load_suspect(tmp_path / "leak").tensors) == ["w"]
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_module_that_a_pickle_names_is_never_imported(tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), os.pathsep)
+    (tmp_path / "leak").write_bytes(b"\x80\2cplanted\nanything\n)R." + pickle.dumps(np.ones((2, 2))))
+    assert len(load_suspect(tmp_path / "leak").tensors) == 1
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_archives_names_are_never_paths(tmp_path):
+    names = ["../../escaped.npy", f"{tmp_path}/absolute.npy"]
+    (tmp_path / "leak").write_bytes(zipped(dict.fromkeys(names, npy_header((2,)) + bytes(8))))
+    assert len(load_suspect(tmp_path / "leak").tensors) == 2
+    assert [each.name for each in tmp_path.iterdir()] == ["leak"]
 
 
 def test_an_old_pytorch_checkpoint_is_read_whole_or_refused(tmp_path):
@@ -121,18 +138,18 @@ def test_an_old_pytorch_checkpoint_is_read_whole_or_refused(tmp_path):
         "n": torch.tensor(3),
     }
     torch.save(state | {"loss": np.float64(0.5)}, path, _use_new_zipfile_serialization=False)
-    assert {name: each.tolist() for name, each in pytorch_file.read(path)} == {
+    assert {name: each.read().tolist() for name, each in load_suspect(path).tensors.items()} == {
         name: each.tolist() for name, each in state.items()
     }
     path.write_bytes(path.read_bytes()[:-5])
-    with pytest.raises(ValueError, match="cut short"):
-        list(pytorch_file.read(path))
+    with pytest.raises(InputError, match="cut short"):
+        load_suspect(path)
 
 
 def test_a_few_bytes_cannot_pose_as_a_huge_pytorch_tensor(tmp_path):
     torch.save({"w": torch.ones(1).expand(10**6, 10**6)}, tmp_path / "leak")
-    with pytest.raises(InputError, match="size of a tensor"):
-        list(pytorch_file.read(tmp_path / "leak"))
+    with pytest.raises(InputError, match="size of its tensors"):
+        load_suspect(tmp_path / "leak")
 
 
 def test_a_reader_stops_at_its_memory_cap(tmp_path):
@@ -165,3 +182,9 @@ def test_a_damaged_safetensors_file_is_refused_or_read_as_finite_values(tmp_path
         assert "the suspect damaged" in str(error)
     else:
         assert all(np.isfinite(tensor.read()).all() for tensor in tensors.values())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_damaged_files_of_each_form_are_refused_or_read_under_the_caps(tmp_path):
+    outcomes = fuzz_readers(tmp_path, 30)
+    assert set(outcomes) == {"read", "refused"}, outcomes

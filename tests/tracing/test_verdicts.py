@@ -25,7 +25,7 @@ def test_each_final_copy_names_its_member_alone(federation):
     for name in history(federation).members:
         report = trace(federation, final_copy(federation, name))
         assert (report.verdict, report.accused) == ("named", (name,))
-    assert "under 1e-06" in report.basis
+    assert "less than one in a million" in report.basis
 
 
 def test_a_training_delivery_gives_a_sole_suspect_and_accuses_nobody(federation):

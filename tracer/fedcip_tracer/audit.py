@@ -11,7 +11,7 @@ from fedcip_tracer.examiner import Examiner
 from fedcip_tracer.measurement import Measurements
 from fedcip_tracer.report.schema import Report
 from fedcip_tracer.report.text import printable
-from fedcip_tracer.suspect.loading import Suspect, load_suspect
+from fedcip_tracer.suspect.loading import Suspect, load_suspects
 from fedcip_tracer.verdicts import judge
 
 
@@ -33,7 +33,7 @@ class Auditor:
 
 def audit(scope: Scope, suspects: Iterable[Path], bound: float = DEFAULT_BOUND) -> Report:
     """Measure each suspect, then judge them together."""
-    return require_examined(Auditor(scope).audit((load_suspect(path, str(path)) for path in suspects), bound))
+    return require_examined(Auditor(scope).audit(load_suspects(suspects), bound))
 
 
 def require_examined(report: Report) -> Report:

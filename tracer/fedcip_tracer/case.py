@@ -25,6 +25,13 @@ class CaseFile(Schema):
     events: tuple[Event, ...]
 
 
+class Change(Schema):
+    kind: Literal["renamed", "closed", "reopened"]
+    former_title: str
+    auditor: str
+    time: datetime
+
+
 class Case(Schema):
     id: int
     title: str
@@ -32,6 +39,8 @@ class Case(Schema):
     auditor: str
     opened: datetime
     files: tuple[CaseFile, ...]
+    changes: tuple[Change, ...] = ()
+    closed: bool = False
 
     @property
     def counted(self) -> list[CaseFile]:

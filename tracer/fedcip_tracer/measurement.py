@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fedcip_tracer.report.schema import Kind
 
-METHOD = 5
+METHOD = 6
 """Goes up whenever a file would be measured otherwise, so that no stored measurement is used."""
 
 

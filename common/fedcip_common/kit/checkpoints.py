@@ -52,6 +52,12 @@ def parse_checkpoint(content: bytes, checkpoint: Checkpoint, owner_signing_key: 
     return _verified(Ciphertext.from_parts(parts), checkpoint)
 
 
+def wrapped_digest(path: Path) -> bytes | None:
+    """Which checkpoint a hand-over's file says that it is."""
+    with path.open("rb") as file:
+        return file.read(32) if file.read(len(WRAPPED)) == WRAPPED else None
+
+
 def copy_for_owner(source: Path, out: Path, checkpoint: Checkpoint, owner_key: bytes) -> None:
     """Put a checkpoint into `out`, in a form that only the owner can open. The folders may be one."""
     with _reading(source, checkpoint) as content:

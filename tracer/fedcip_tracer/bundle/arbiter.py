@@ -23,7 +23,7 @@ from fedcip_tracer.evidence import Evidence, Scope
 from fedcip_tracer.patterns import PatternSearch
 from fedcip_tracer.report import text
 from fedcip_tracer.report.schema import Leak, Report
-from fedcip_tracer.suspect.loading import Suspect, load_suspect
+from fedcip_tracer.suspect.loading import Suspect, load_suspects
 from fedcip_tracer.transcripts import LOOKS, Transcript, read_transcript
 
 TOLERANCE = 0.02
@@ -98,9 +98,13 @@ def _unsupported(report: Report, scope: Scope, files: Sequence[Suspect], replay:
 
 def _match(case: Case, paths: Iterable[Path]) -> list[Suspect]:
     """The case's files that count, in its order and under its names."""
-    given = {suspect.sha256: suspect for suspect in (load_suspect(path, str(path)) for path in paths)}
+    given = {suspect.sha256: suspect for suspect in load_suspects(paths)}
     for sha256 in given.keys() - {file.sha256 for file in case.files}:
-        raise InputError(f"{given[sha256].name} is not among the bundle's files: its SHA-256 is {sha256}.")
+        raise InputError(
+            f"{given[sha256].name} is not among the bundle's files: its SHA-256 is {sha256}. Give each as "
+            "the "
+            "auditor had it: an archive unopened, and a folder with the same models in it."
+        )
     for file in case.counted:
         if file.sha256 not in given:
             raise InputError(f"The bundle's file {file.name!r} was not given. Its SHA-256 is {file.sha256}.")

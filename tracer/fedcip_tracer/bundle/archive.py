@@ -164,6 +164,8 @@ def _federation(path: Path, members: dict[str, bytes], folder: str) -> tuple[Ter
 
 
 def _unpack(path: Path) -> dict[str, bytes]:
+    if path.is_dir() or path.name in MEMBERS:
+        raise InputError(f"{path} looks like an unzipped bundle, or part of one. Give the zip file itself.")
     try:
         with zipfile.ZipFile(path) as archive:
             entries, names = archive.infolist(), archive.namelist()

@@ -4,7 +4,8 @@ It is a safetensors file with each federation's audit secret, file of initial we
 and earlier checkpoints.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.file import Ledger
 from fedcip_common.model.layout import Tensor, Weights
 from fedcip_tracer.bundle.archive import Bundle, Cited, prefix, weights_digest
-from fedcip_tracer.evidence import Evidence, Scope, open_scope
+from fedcip_tracer.evidence import Evidence, Scope, open_evidence, open_scope
 
 FORMAT = "fedcip-disclosure/1"
 COPY = "copy/"
@@ -31,7 +32,9 @@ def write_disclosure(
     path: Path, bundle: Bundle, federations: Sequence[Path], handovers: Sequence[Path]
 ) -> None:
     kits = {kit.secrets.commitment: kit for kit in find_family(federations).kits}
-    opened = {each.ledger.opening.commitment: each for each in open_scope(federations, handovers).federations}
+    stores = [each for each in (*handovers, federations[0] / "tracer") if (each / "handovers").is_dir()]
+    scope = open_scope(federations, [each for each in handovers if each not in stores])
+    opened = {each.ledger.opening.commitment: each for each in scope.federations}
     tensors: dict[str, NDArray[np.generic]] = {}
     for index, (cited, (terms, ledger)) in enumerate(
         zip(bundle.statement.federations, bundle.federations, strict=True)
@@ -39,20 +42,34 @@ def write_disclosure(
         if not (evidence := opened.get(ledger.opening.commitment)):
             more = f" Give {cited.name!r} as another --federation." if cited.name else ""
             raise InputError(f"The bundle is another federation's.{more}")
-        initial = kits[ledger.opening.commitment].folder / INITIAL_FILE
+        folder = kits[ledger.opening.commitment].folder
         tensors[f"{prefix(index)}secret"] = np.frombuffer(evidence.secret.key, np.uint8)
-        tensors[f"{prefix(index)}initial"] = np.frombuffer(initial.read_bytes(), np.uint8)
-        held = {COPY: evidence.owners_copy} | {_earlier(n): each for n, each in evidence.earlier().items()}
-        for start, (parts, digest) in _models(cited, terms).items():
-            if not (model := held.get(start)) or weights_digest(parts, model) != digest:
-                raise InputError(
-                    "The bundle was made with another checkpoint than this hand-over's. Give --handover "
-                    f"the folder handovers*/{ledger.head.entries:07}-* in the tracer's store."
-                )
-            tensors |= {
-                prefix(index) + start + name: np.ascontiguousarray(each) for name, each in model.items()
-            }
+        tensors[f"{prefix(index)}initial"] = np.frombuffer((folder / INITIAL_FILE).read_bytes(), np.uint8)
+        pattern = f"handovers*/{ledger.head.entries:07}-{ledger.head.digest.hex()[:8]}*"
+        copies = (open_evidence(folder, copy) for store in stores for copy in store.glob(pattern))
+        for each in chain([evidence], copies):
+            if (weights := _cited_weights(each, _models(cited, terms))) is not None:
+                tensors |= {prefix(index) + name: values for name, values in weights.items()}
+                break
+        else:
+            raise InputError(
+                "The bundle was made with another checkpoint than this hand-over's. Give the tracer's store "
+                "as --handover: it keeps each copy that a bundle cites."
+            )
     write_durably(path, safetensors.numpy.save(tensors, {"format": FORMAT}))
+
+
+def _cited_weights(
+    evidence: Evidence, models: Mapping[str, tuple[Sequence[Tensor], bytes]]
+) -> Weights | None:
+    """Those of the models that a bundle cites, if this hand-over has them all."""
+    held = {COPY: evidence.owners_copy} | {_earlier(n): each for n, each in evidence.earlier().items()}
+    weights = Weights()
+    for start, (parts, digest) in models.items():
+        if not (model := held.get(start)) or weights_digest(parts, model) != digest:
+            return None
+        weights |= {start + name: np.ascontiguousarray(each) for name, each in model.items()}
+    return weights
 
 
 def read_disclosure(path: Path, bundle: Bundle) -> Scope:

@@ -96,7 +96,10 @@ def _views_of_one(
             if weights and not any(_is_same(weights, view.weights) for view in result):
                 result.append(View(label, weights))
         if moved := [name for name in sure if _was_moved(sure[name], found.get(name))]:
-            notes.append(f"Channels were realigned to the owner's copy in {listed(moved)}.")
+            notes.append(
+                f"Channels were realigned to the owner's copy in the layer{'s' * (len(moved) > 1)} "
+                f"{listed(moved)}."
+            )
         if doubtful:
             notes.append(f"The file only faintly resembles the owner's copy in {listed(sorted(doubtful))}.")
 

@@ -40,6 +40,8 @@ class Narrowing:
     """Set if the picture has a column for the final model."""
     found: Sequence[int]
     """The cycles of the files' newest marks."""
+    unknown: Sequence[int]
+    """The cycles past the end of an open ledger."""
     rows: Sequence[MemberRow]
     hidden: int
     hidden_candidates: int
@@ -82,7 +84,10 @@ def narrowing(report: Report) -> Narrowing:
     ]
     hidden = order[MOST_ROWS:]
     final_cycle = cycles if cycles == ledger.final_cycle else None
-    return Narrowing(steps, cycles, final_cycle, found, rows, len(hidden), len(left.intersection(hidden)))
+    unknown = () if ledger.closed else range(max(ledger.cohorts, default=0) + 1, cycles + 1)
+    return Narrowing(
+        steps, cycles, final_cycle, found, unknown, rows, len(hidden), len(left.intersection(hidden))
+    )
 
 
 def _status(name: str, report: Report, own: Mapping[int, set[str]]) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
+from unicodedata import category
 
 from fedcip_tracer.report.schema import Leak, Report, Source
 
@@ -16,7 +17,44 @@ def listed(names: Sequence[str], most: int = 12) -> str:
 
 
 def printable(name: str) -> str:
-    return "".join(each if each.isprintable() else "?" for each in name)
+    """Spaces of every width stay, and so do the joiners without which Persian is misspelt."""
+    return "".join(
+        each if each.isprintable() or category(each) == "Zs" or each in "\u200c\u200d" else "?"
+        for each in name
+    )
+
+
+def odds(chance: float) -> str:
+    """Rounded so that it never claims more."""
+    powers = {3: "thousand", 6: "million", 9: "billion", 12: "trillion"}
+    cases = int(1 / max(chance, 1e-14) * (1 + 1e-9))
+    if (power := max((each for each in powers if 10**each <= cases), default=0)) and cases % 10**power == 0:
+        count = cases // 10**power
+        return f"one in {'a' if count == 1 else count} {powers[power]}"
+    return f"one in {cases:,}" if cases > 1 else f"{chance:.0%}"
+
+
+def gist(leak: Leak) -> str:
+    """What one file shows by itself, in a sentence."""
+    if leak.accused:
+        return f"It was made from the final copy sent to {listed(leak.accused)}."
+    if leak.is_ours:
+        who = f"{listed(leak.candidates, 4)} may have held it" if leak.candidates else "No one member held it"
+        return f"It is the federation's model. {who}. It accuses nobody."
+    return " ".join(leak.lacking) or "Nothing was found in it."
+
+
+def found(report: Report) -> str:
+    """The kinds of evidence behind the verdict."""
+    resting = [leak for leak in report.leaks if leak.sha256 in report.rests_on]
+    kinds = {source.kind for leak in resting for source in leak.sources}
+    if "final" in kinds:
+        return "A fingerprint: a faint pattern that only one member's copy of the finished model was given."
+    if kinds:
+        return "The fingerprint of a model that was sent to a member during training."
+    if any(leak.marks for leak in resting):
+        return "The federation's watermark, which shows whose model this is and from when."
+    return "Answers that only the federation's model, or a copy of it, would give."
 
 
 def summary(report: Report) -> str:
@@ -111,7 +149,7 @@ def _aside(report: Report, leak: Leak) -> str:
 
 def basis(report: Report) -> str:
     bound, resting = report.bound, [leak for leak in report.leaks if leak.sha256 in report.rests_on]
-    by_chance = f"Chance alone would give this evidence less often than {bound:g}."
+    by_chance = f"Chance alone would give this evidence less often than {odds(bound)}."
     open_ledger = (
         "" if report.ledger.closed else " The ledger is still open, so its newest marks exclude nobody."
     )
@@ -123,7 +161,8 @@ def basis(report: Report) -> str:
     match report.verdict:
         case "named":
             return (
-                f"The chance that this audit accuses any innocent member is under {bound:g}, provided that "
+                f"The chance that this audit accuses any innocent member is less than {odds(bound)}, "
+                "provided that "
                 "neither the server nor the owner has framed one."
             )
         case "narrowed" if not report.candidates:
@@ -143,10 +182,14 @@ def basis(report: Report) -> str:
         case "narrowed" if any(leak.mixed for leak in resting):
             return f"This is no accusation. {by_chance}"
         case "narrowed":
-            return f"This assumes that one member alone produced these files. {by_chance}{open_ledger}"
+            return (
+                "This is no accusation. It assumes that one member alone produced these files. "
+                f"{by_chance}{open_ledger}"
+            )
         case "no-evidence":
             return (
-                f"Nothing passed the bound of {bound:g}. That does not prove the model to be someone else's: "
+                f"Nothing was found that chance would give less often than {odds(bound)}. That does not "
+                "prove the model to be someone else's: "
                 "distillation, for one, leaves no mark."
                 + " More queries may show what these did not." * any(x.kind == "probes" for x in report.leaks)
                 + " The ledger is still open, so try again with a newer hand-over."
@@ -183,7 +226,7 @@ def findings(leak: Leak, report: Report) -> list[str]:
         stage = "the final model" if leak.cycle == ledger.final_cycle else f"cycle {leak.cycle}"
         stage += f" in {printable(ledger.name)}" if ledger.name else ""
         everyone = set(leak.holders) == set(ledger.members)
-        lines.append(f"It carries the mark of {stage} (WMdacc {leak.wmdacc:.3f}).")
+        lines.append(f"It carries the mark of {stage} ({leak.wmdacc:.1%} of its bits agree).")
         if not leak.is_owners_copy:
             holders = "every member" if everyone else listed(leak.holders) or "no one member"
             lines.append(f"The marks in it were held by {holders}.")

@@ -13,11 +13,18 @@ from fedcip_tracer.case import JudgedCase
 from fedcip_tracer.report import text
 from fedcip_tracer.report.schema import Report
 from fedcip_tracer.service.cases import CaseService
-from fedcip_tracer.service.schemas import CaseSummary, HeldLedger, LogEntry, NewCase, Note, Problem
+from fedcip_tracer.service.schemas import (
+    CaseChange,
+    CaseSummary,
+    HeldLedger,
+    LogEntry,
+    LogFilter,
+    NewCase,
+    Note,
+    Problem,
+)
 from fedcip_tracer.service.uploads import Received, receive
 from fedcip_tracer.verdicts import check_bound
-
-Before = Annotated[int | None, Query(ge=1, lt=2**63, description="Only entries with a lower id.")]
 
 # The middleware checks the token. The dependency only describes it.
 router = APIRouter(
@@ -50,7 +57,10 @@ def _multipart(**descriptions: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-_SUSPECTS = {"files": "Each is one suspect.", "shards": "Files that together are one suspect."}
+_SUSPECTS = {
+    "files": "Models and archives. Shards, and a model with its external data, are put together.",
+    "shards": "Files that together are one suspect, such as those of a folder.",
+}
 
 
 def log_verdict(request: Request, report: Report) -> None:
@@ -66,7 +76,7 @@ async def audit(request: Request, bound: float = DEFAULT_BOUND) -> Report:
     """Audit files together, as `fedcip trace --json` does. Only the log keeps a record of them."""
     check_bound(bound)
     async with _received(request) as received:
-        report = await slowly(request, service(request).audit, received.uploads, bound)
+        report = await slowly(request, service(request).audit, received, bound)
     for leak in report.leaks:
         _log_file(request, leak.sha256, leak.name)
     log_verdict(request, report)
@@ -94,14 +104,25 @@ async def read_case(request: Request, number: int) -> JudgedCase:
     return case
 
 
+@router.post("/cases/{number}")
+async def change_case(request: Request, number: int, change: CaseChange) -> JudgedCase:
+    """Rename, close or reopen it. Its record keeps each change."""
+    done = await to_thread.run_sync(service(request).change, number, change, request.state.auditor)
+    request.state.detail = " and ".join(done) + f": {change.title}" * ("renamed" in done) + "\n"
+    return await read_case(request, number)
+
+
 @router.post("/cases/{number}/files", openapi_extra=_multipart(**_SUSPECTS, note="Where they were found."))
 async def add_files(request: Request, number: int) -> JudgedCase:
     """All the files are added or none. One that is there already gains the note, and counts once."""
-    await to_thread.run_sync(service(request).database.case, number)  # Refuse before the upload, not after.
+    await to_thread.run_sync(service(request).still_open, number)  # Refuse before the upload, not after.
     async with _received(request) as received:
-        arguments = number, received.uploads, received.note, request.state.auditor
-        for file in await slowly(request, service(request).add, *arguments):
-            _log_file(request, file.sha256, file.name)
+        request.state.added = await slowly(
+            request, service(request).add, number, received, request.state.auditor
+        )
+    for file in request.state.added:
+        _log_file(request, file.sha256, file.name)
+    request.state.detail += f"Found: {received.note}\n" * bool(received.note)
     return await read_case(request, number)
 
 
@@ -109,7 +130,9 @@ async def add_files(request: Request, number: int) -> JudgedCase:
 async def withdraw_file(request: Request, number: int, sha256: str, why: Note | None = None) -> JudgedCase:
     """The file stays in the record, and stops counting until it is added again."""
     note = why.note if why else ""
-    await to_thread.run_sync(service(request).withdraw, number, sha256, note, request.state.auditor)
+    file = await to_thread.run_sync(service(request).withdraw, number, sha256, note, request.state.auditor)
+    _log_file(request, sha256, file.name)
+    request.state.detail += f"Reason: {note}\n" * bool(note)
     return await read_case(request, number)
 
 
@@ -146,14 +169,12 @@ def list_ledgers(request: Request) -> list[HeldLedger]:
 async def bring_in_ledger(request: Request) -> HeldLedger:
     """Bring in a hand-over whose ledger extends the one held. Every case is then judged again."""
     async with _received(request) as received:
-        held = await slowly(request, service(request).bring_in, received.uploads)
-    request.state.detail = f"{held.entries:,} records, head {held.head.hex()}"
+        held = await slowly(request, service(request).bring_in, received.files)
+    request.state.detail = f"{' '.join(held.news)} Head {held.head.hex()}"
     return held
 
 
 @router.get("/log")
-def read_log(
-    request: Request, before: Before = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 100
-) -> list[LogEntry]:
+def read_log(request: Request, only: Annotated[LogFilter, Query()]) -> list[LogEntry]:
     """Who asked what, newest first."""
-    return service(request).database.read_log(before, limit)
+    return service(request).database.read_log(only)

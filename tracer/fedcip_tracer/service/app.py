@@ -3,6 +3,7 @@
 import errno
 import logging
 from importlib.metadata import version
+from typing import Any
 
 from anyio import CapacityLimiter
 from fastapi import FastAPI, Request, Response
@@ -33,7 +34,7 @@ def create_app(service: CaseService, token: str, upload_limit: int) -> ASGIApp:
         generate_unique_id_function=lambda route: route.name,
     )
     # Cookies know nothing of ports, so two federations' tracers on one host need different names.
-    access = Access(token, f"fedcip-{service.ledgers()[0].commitment.hex()[:8]}")
+    access = Access(token, f"fedcip-{service.ledgers()[0].commitment.hex()[:8]}", service.database)
     app.state.service, app.state.access, app.state.upload_limit = service, access, upload_limit
     app.state.slow_threads = CapacityLimiter(SLOW_THREADS)
 
@@ -70,7 +71,7 @@ def _explain(error: Exception) -> tuple[int, str]:
         case HTTPException():
             return error.status_code, error.detail
         case RequestValidationError():
-            return 422, " ".join(f"{each['loc'][-1]!r:.50}: {each['msg']}." for each in error.errors()[:5])
+            return 422, " ".join(map(_in_words, error.errors()[:5]))
         case ClientDisconnect():
             return 400, "The upload was broken off."
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
@@ -78,3 +79,19 @@ def _explain(error: Exception) -> tuple[int, str]:
         case OSError():
             logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)
     return 500, "This is a fault in the tracer, and says nothing about your files. Its output has the cause."
+
+
+def _in_words(error: dict[str, Any]) -> str:
+    field, limits = f"{error['loc'][-1]!s:.50}", error.get("ctx", {})
+    match error["type"]:
+        case "missing" | "string_too_short":
+            return f"The {field} is missing."
+        case "string_too_long":
+            return f"The {field} may have at most {limits['max_length']:,} characters."
+        case "int_parsing" | "float_parsing":
+            return f"The {field} must be a number."
+        case "extra_forbidden":
+            return f"There is no field {field!r}."
+        case "json_invalid":
+            return "The request is not JSON."
+    return f"The {field} is not one that can be used."

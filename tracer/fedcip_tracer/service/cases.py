@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from shutil import rmtree
 from threading import Lock
 
@@ -15,14 +15,17 @@ from fedcip_tracer.audit import require_examined
 from fedcip_tracer.bundle.archive import make_bundle
 from fedcip_tracer.case import Case, JudgedCase
 from fedcip_tracer.report.schema import Report
+from fedcip_tracer.service.actions import FROM_FOLDER
 from fedcip_tracer.service.database import Database, FileRecord
-from fedcip_tracer.service.errors import NotFoundError
+from fedcip_tracer.service.errors import ConflictError, NotFoundError
 from fedcip_tracer.service.federations import Federations
 from fedcip_tracer.service.handovers import cite, handover_files
 from fedcip_tracer.service.measurements import MeasurementCache
-from fedcip_tracer.service.schemas import CaseSummary, HeldLedger, NewCase
-from fedcip_tracer.service.storage import SuspectStore, Upload
+from fedcip_tracer.service.schemas import CaseChange, CaseSummary, HeldLedger, NewCase
+from fedcip_tracer.service.storage import SuspectStore
+from fedcip_tracer.service.uploads import Received
 from fedcip_tracer.suspect.files import sniff
+from fedcip_tracer.suspect.loading import load
 from fedcip_tracer.verdicts import check_bound, judge
 
 DATABASE_FILE = "cases.sqlite"
@@ -33,7 +36,7 @@ class CaseService:
     def __init__(self, store: Path, federations: Federations, database: Database, workers: Executor) -> None:
         self._federations, self._workers = federations, workers
         self.database, self.incoming = database, store / INCOMING
-        self._suspects, self._lock = SuspectStore(store / "suspects"), Lock()
+        self._suspects, self._lock = SuspectStore(store / "suspects", self.incoming), Lock()
         self._cache = MeasurementCache(federations.newest(), database, self._suspects, workers)
 
     def cache(self, citing: bool = False) -> MeasurementCache:
@@ -46,10 +49,10 @@ class CaseService:
                 cite(held)
             return self._cache
 
-    def audit(self, uploads: Sequence[Upload], bound: float) -> Report:
+    def audit(self, received: Received, bound: float) -> Report:
         """Keeps nothing."""
         cache = self.cache()
-        examined = (cache.examine(upload.load()) for upload in uploads)
+        examined = (cache.examine(load(upload)) for upload in received.suspects())
         return require_examined(judge(cache.holdings.scope, examined, bound))
 
     def open_case(self, new: NewCase, auditor: str) -> int:
@@ -63,34 +66,54 @@ class CaseService:
         cache = self.cache()
         return [_summary(cache, case) for case in self.database.cases()]
 
-    def add(self, number: int, uploads: Sequence[Upload], note: str, auditor: str) -> list[FileRecord]:
+    def change(self, number: int, change: CaseChange, auditor: str) -> list[str]:
+        """Returns what was done."""
+        case, done = self.database.case(number), []
+        if change.closed not in (None, case.closed):
+            done.append("closed" if change.closed else "reopened")
+        if change.title not in (None, case.title):
+            done.append("renamed")
+        for kind in done:
+            self.database.change(case, kind, auditor, change.title or case.title)
+        return done
+
+    def still_open(self, number: int) -> Case:
+        if (case := self.database.case(number)).closed:
+            raise ConflictError(f"Case {number} is closed. Reopen it first.")
+        return case
+
+    def add(self, number: int, received: Received, auditor: str) -> list[FileRecord]:
         """All the files or none. Each is on disk before the record names it."""
-        cache = self.cache()
-        examined = [cache.examine(upload.load()) for upload in uploads]
+        cache, uploads = self.cache(), received.suspects()
+        examined = [cache.examine(load(upload)) for upload in uploads]
         files = []
         for upload, measurements in zip(uploads, examined, strict=True):
-            files.append(FileRecord(measurements[0].sha256, upload.name, upload.size))
+            size = sum(path.stat().st_size for path in upload.files.values())
+            files.append(FileRecord(measurements[0].sha256, upload.name, size))
             self._suspects.keep(upload, measurements[0].sha256)
             cache.remember(measurements)
-        self.database.record(number, "added", files, note, auditor)
+        self.database.record(number, "added", files, received.note, auditor)
         return files
 
-    def withdraw(self, number: int, sha256: str, note: str, auditor: str) -> None:
-        file = next((file for file in self.database.case(number).files if file.sha256 == sha256), None)
+    def withdraw(self, number: int, sha256: str, note: str, auditor: str) -> FileRecord:
+        file = next((file for file in self.still_open(number).files if file.sha256 == sha256), None)
         if file is None:
             raise NotFoundError(f"Case {number} has no file whose SHA-256 is {sha256!r:.70}.")
-        if not file.withdrawn:
-            self.database.record(
-                number, "withdrawn", [FileRecord(sha256, file.name, file.size)], note, auditor
-            )
+        record, last = FileRecord(sha256, file.name, file.size), file.events[-1]
+        if not file.withdrawn or (note and (last.note, last.auditor) != (note, auditor)):
+            self.database.record(number, "withdrawn", [record], note, auditor)
+        return record
 
     def bundle(self, number: int) -> bytes:
         case = self.database.case(number)
         if not case.counted:
             raise InputError(f"Case {number} has no file that counts, so there is no evidence to sign.")
         cache = self.cache(citing=True)
+        judged = cache.judged(case)
+        if lost := [file.name for file in case.counted if file.sha256 in cache.lost]:
+            raise InputError(f"The tracer's copy of {lost[0]} is missing or damaged. Add it again first.")
         sources = [(held.kit, held.folder) for held in cache.holdings.held]
-        return make_bundle(sources, cache.holdings.scope, cache.judged(case))
+        return make_bundle(sources, cache.holdings.scope, judged)
 
     def ledgers(self) -> list[HeldLedger]:
         holdings = self.cache().holdings
@@ -110,23 +133,21 @@ class CaseService:
             for evidence, problem in zip(holdings.scope.federations, problems, strict=True)
         ]
 
-    def bring_in(self, uploads: Sequence[Upload]) -> HeldLedger:
+    def bring_in(self, given: Sequence[tuple[str, Path]]) -> HeldLedger:
         """A hand-over's files, or the one file in which it travelled."""
         with ExitStack() as stack:
-            files = {PurePosixPath(upload.name).name: upload.path for upload in uploads}
-            if len(uploads) == 1 and sniff(uploads[0].path) == "zip":
-                files = handover_files(stack.enter_context(unpacked(uploads[0].path, uploads[0].name)))
+            files, (name, path) = dict(given), given[0]
+            if len(given) == 1 and sniff(path) == "zip":
+                files = handover_files(stack.enter_context(unpacked(path, name)))
             with self._lock:
-                commitment = self._federations.bring_in(files).secrets.commitment
+                kit, news = self._federations.bring_in(files)
         self.cases()  # Starts judging them again.
-        return next(held for held in self.ledgers() if held.commitment == commitment)
+        held = next(held for held in self.ledgers() if held.commitment == kit.secrets.commitment)
+        return held.model_copy(update={"news": tuple(news)})
 
 
 def _summary(cache: MeasurementCache, case: Case) -> CaseSummary:
-    try:
-        report = None if cache.unmeasured(case) else cache.judged(case).report
-    except InputError:  # The case's own page says which file is damaged.
-        report = None
+    report = None if cache.unmeasured(case) else cache.judged(case).report
     return CaseSummary(
         id=case.id,
         title=case.title,
@@ -134,6 +155,7 @@ def _summary(cache: MeasurementCache, case: Case) -> CaseSummary:
         files=len(case.counted),
         verdict=report.verdict if report else None,
         candidates=report.candidates if report else (),
+        closed=case.closed,
     )
 
 
@@ -162,7 +184,13 @@ def open_service(
         rmtree(store / INCOMING, ignore_errors=True)  # Uploads that a crash cut short.
         (store / INCOMING).mkdir(0o700)
         given = [stack.enter_context(unpacked(handover)) for handover in handovers]
-        federations = Federations(folders, given, store, store / INCOMING)
+        federations = Federations(
+            folders,
+            given,
+            store,
+            store / INCOMING,
+            lambda news: database.log("The tracer", "", FROM_FOLDER, 200, " ".join(news)),
+        )
         pool = ThreadPoolExecutor(workers, "examiner")
         stack.callback(pool.shutdown, cancel_futures=True)
         service = CaseService(store, federations, database, pool)

@@ -63,6 +63,9 @@ class TracerClient:
         path = f"cases/{number}/files/{quote(sha256, safe='')}/withdraw"
         return self._ask(JudgedCase, "POST", path, json={"note": note})
 
+    def change(self, number: int, title: str | None = None, closed: bool | None = None) -> JudgedCase:
+        return self._ask(JudgedCase, "POST", f"cases/{number}", json={"title": title, "closed": closed})
+
     def bundle(self, number: int) -> bytes:
         return self._send("GET", f"cases/{number}/bundle", ())
 
@@ -80,8 +83,8 @@ class TracerClient:
                 raise InputError(f"There is no hand-over in {handover}.")
             return self._ask(HeldLedger, "POST", "ledger", [("files", *file) for file in files.items()])
 
-    def log(self, limit: int) -> list[LogEntry]:
-        return self._ask(list[LogEntry], "GET", "log", params={"limit": limit})
+    def log(self, limit: int, **only: object) -> list[LogEntry]:
+        return self._ask(list[LogEntry], "GET", "log", params={"limit": limit, **only})
 
     def _ask[T](self, kind: type[T], method: str, path: str, parts: Iterable[Part] = (), **options: Any) -> T:
         content = self._send(method, path, parts, **options)
@@ -127,13 +130,13 @@ def _account() -> str:
 
 
 def _suspect_parts(suspects: Iterable[Path]) -> list[Part]:
-    from fedcip_tracer.suspect.files import find_parts
+    from fedcip_tracer.suspect.parts import on_disk
 
     parts = []
-    for number, path in enumerate(suspects):
-        try:
-            files = find_parts(path)
-        except InputError as error:
-            raise InputError(f"Cannot use the suspect {path}: {error}.") from error
-        parts += [("files" if len(files) == 1 else f"shards-{number}", str(file), file) for file in files]
+    for number, each in enumerate(on_disk((str(path), path) for path in suspects)):
+        if not each.files:
+            raise InputError(f"Cannot use the suspect {each.name}: the folder is empty.")
+        for name, path in each.files.items():
+            in_folder = f"shards-{number}", f"{Path(each.name).absolute().name}/{name}", path
+            parts.append(in_folder if len(each.files) > 1 else ("files", str(path), path))
     return parts

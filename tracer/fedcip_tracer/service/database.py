@@ -1,7 +1,7 @@
 """Cases, measurements and the log, in SQLite. A method that writes returns once its rows are on disk."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,13 +12,14 @@ from pydantic import TypeAdapter
 from sqlalchemy import Column, Float, ForeignKey, Integer, LargeBinary, Table, Text
 
 from fedcip_common.errors import InputError
-from fedcip_tracer.case import Case, CaseFile, Event
+from fedcip_tracer.case import Case, CaseFile, Change, Event
 from fedcip_tracer.measurement import Measurements
+from fedcip_tracer.service.actions import in_words
 from fedcip_tracer.service.errors import NotFoundError
-from fedcip_tracer.service.schemas import LogEntry, NewCase
+from fedcip_tracer.service.schemas import LogEntry, LogFilter, NewCase
 
-VERSION = 1
-"""Of the tables, kept as SQLite's `user_version`."""
+VERSION = 2
+"""Of the tables, kept as SQLite's `user_version`. Version 1 lacks some, which opening it adds."""
 
 _metadata = sql.MetaData()
 
@@ -34,6 +35,19 @@ _events = _table(
     Column("case_id", Integer, ForeignKey("cases.id"), nullable=False, index=True),
     Column("size", Integer, nullable=False),
     *(Column(name, Text, nullable=False) for name in ("kind", "sha256", "name", "note")),
+)
+_changes = _table(
+    "changes",
+    Column("case_id", Integer, ForeignKey("cases.id"), nullable=False, index=True),
+    *(Column(name, Text, nullable=False) for name in ("kind", "former_title")),
+)
+_keys = Table("keys", _metadata, Column("key", Text, primary_key=True), Column("case_id", Integer))
+_sessions = Table(
+    "sessions",
+    _metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    Column("auditor", Text, nullable=False),
+    Column("expiry", Float, nullable=False),
 )
 _log = _table(
     "log",
@@ -78,9 +92,21 @@ class Database:
 
     def open_case(self, new: NewCase, auditor: str) -> int:
         with self._engine.begin() as connection:
-            insert = _cases.insert().values(time=_now(), auditor=auditor, **new.model_dump())
+            insert = _cases.insert().values(time=_now(), auditor=auditor, title=new.title, bound=new.bound)
             number: int = connection.execute(insert.returning(_cases.c.id)).scalar_one()
+            # The insert has taken the database's lock, so the other request's key is in sight.
+            if new.key and (earlier := connection.scalar(sql.select(_keys.c.case_id).filter_by(key=new.key))):
+                connection.rollback()
+                return int(earlier)
+            if new.key:
+                connection.execute(_keys.insert(), {"key": new.key, "case_id": number})
         return number
+
+    def change(self, case: Case, kind: str, auditor: str, title: str) -> None:
+        row = {"case_id": case.id, "kind": kind, "former_title": case.title, "auditor": auditor}
+        with self._engine.begin() as connection:
+            connection.execute(_changes.insert(), row | {"time": _now()})
+            connection.execute(_cases.update().filter_by(id=case.id).values(title=title))
 
     def record(
         self,
@@ -105,12 +131,17 @@ class Database:
 
     def _read(self, which: sql.ColumnElement[bool]) -> list[Case]:
         events: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        changes: dict[int, list[Change]] = defaultdict(list)
         with self._engine.connect() as connection:
             cases = connection.execute(_cases.select().where(which).order_by(_cases.c.id.desc())).all()
             for row in connection.execute(
                 sql.select(_events).join(_cases).where(which).order_by(_events.c.id)
             ):
                 events[row.case_id][row.sha256].append(row)
+            for row in connection.execute(
+                sql.select(_changes).join(_cases).where(which).order_by(_changes.c.id)
+            ):
+                changes[row.case_id].append(Change.model_validate(row, from_attributes=True))
         return [
             Case(
                 id=row.id,
@@ -119,6 +150,8 @@ class Database:
                 auditor=row.auditor,
                 opened=row.time,
                 files=tuple(map(_file, events[row.id].values())),
+                changes=tuple(changes[row.id]),
+                closed=[each.kind for each in changes[row.id] if each.kind != "renamed"][-1:] == ["closed"],
             )
             for row in cases
         ]
@@ -140,12 +173,32 @@ class Database:
         with self._engine.begin() as connection:
             connection.execute(_log.insert(), row | {"time": _now()})
 
-    def read_log(self, before: int | None, limit: int) -> list[LogEntry]:
+    def read_log(self, only: LogFilter) -> list[LogEntry]:
         """Newest first."""
-        query = _log.select().where(_log.c.id < before if before else sql.true())
+        entry, query = _log.c, _log.select()
+        if only.before:
+            query = query.where(entry.id < only.before)
+        if only.case:
+            asked = (entry.request + "/").contains(f"/cases/{only.case}/")
+            query = query.where(asked | entry.detail.startswith(f"case {only.case}: "))
+        if only.text:
+            fields = entry.auditor, entry.address, entry.detail
+            query = query.where(sql.or_(*(each.icontains(only.text, autoescape=True) for each in fields)))
+        if only.changes:
+            query = query.where(entry.request.startswith("POST"))
         with self._engine.connect() as connection:
-            rows = connection.execute(query.order_by(_log.c.id.desc()).limit(limit))
-            return [LogEntry.model_validate(row, from_attributes=True) for row in rows]
+            rows = connection.execute(query.order_by(entry.id.desc()).limit(only.limit))
+            return [LogEntry(**row._asdict(), action=in_words(row.request, row.status)) for row in rows]
+
+    def sessions(self) -> dict[bytes, tuple[str, float]]:
+        with self._engine.connect() as connection:
+            return {row.digest: (row.auditor, row.expiry) for row in connection.execute(_sessions.select())}
+
+    def save_sessions(self, sessions: Mapping[bytes, tuple[str, float]]) -> None:
+        with self._engine.begin() as connection:
+            connection.execute(_sessions.delete())
+            for digest, session in sessions.items():
+                connection.execute(_sessions.insert().values((digest, *session)))
 
 
 def _configure(connection: Any, _: object) -> None:

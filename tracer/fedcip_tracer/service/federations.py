@@ -1,18 +1,20 @@
 """The federations that a service covers: those that it was given, and their relatives as they appear."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from shutil import move
 
 from fedcip_common.errors import InputError
+from fedcip_common.kit.checkpoints import wrapped_digest
 from fedcip_common.kit.handover import find_handovers
 from fedcip_common.kit.kits import OwnerKit, open_owner_kit
 from fedcip_common.kit.relatives import Missing, find_family
-from fedcip_common.ledger.file import LEDGER_FILE, terms_of_ledger
+from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE, terms_of_ledger
 from fedcip_tracer.evidence import Scope, assign_handovers, unopened
-from fedcip_tracer.service.handovers import Handovers, Held
+from fedcip_tracer.report.text import listed
+from fedcip_tracer.service.handovers import Handovers, Held, Tell, handover_files
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ class Federations:
     """Not safe to share between threads."""
 
     def __init__(
-        self, folders: Sequence[Path], handovers: Sequence[Path], store: Path, incoming: Path
+        self, folders: Sequence[Path], handovers: Sequence[Path], store: Path, incoming: Path, tell: Tell
     ) -> None:
+        self._tell = tell
         self._given, self._store, self._incoming = handovers, store, incoming
         self._kits = [open_owner_kit(folder) for folder in folders]
         self._handovers: dict[bytes, Handovers] = {}
@@ -70,18 +73,31 @@ class Federations:
     def problem(self, kit: OwnerKit) -> str | None:
         return self._of(kit).problem
 
-    def bring_in(self, files: Mapping[str, Path]) -> OwnerKit:
-        """Moves the files. Returns the kit of the federation whose they are."""
+    def bring_in(self, given: Mapping[str, Path]) -> tuple[OwnerKit, list[str]]:
+        """Files under any names. Returns the kit of the federation whose they are, and what has changed."""
+        files, rest = dict[str, Path](), dict(given)
+        for name in (LEDGER_FILE, HEAD_FILE):
+            alike = [each for each in rest if each.lower().endswith(Path(name).suffix)]
+            if found := [each for each in alike if Path(each).name == name] or alike * (len(alike) == 1):
+                files[name] = rest.pop(min(found, key=len))
         terms = terms_of_ledger(files[LEDGER_FILE]) if LEDGER_FILE in files else None
         handovers = self._handovers.get(terms or b"") or self._of(self._kits[0])
-        handovers.bring_in(files, move)
-        return handovers.kit
+        digests = {name: wrapped_digest(path) for name, path in rest.items()}
+        for each in self._handovers.values() if not files else ():  # Checkpoints may follow their ledger.
+            held = each.newest()
+            if any(point.digest in digests.values() for point in held.evidence.ledger.history.checkpoints):
+                handovers, files = each, handover_files(held.folder)
+        for name, digest in digests.items():
+            if digest or re.fullmatch(r"[0-9]{6}\.ckks", Path(name).name):
+                files[digest.hex() if digest else Path(name).name] = rest.pop(name)
+        news = handovers.bring_in(files) or ["Nothing has changed: the tracer already held all of this."]
+        return handovers.kit, news + [f"No part of a hand-over: {listed(list(rest))}."] * bool(rest)
 
     def _of(self, kit: OwnerKit) -> Handovers:
         if (terms := kit.secrets.terms) not in self._handovers:
             name = "handovers" if terms == self._first else f"handovers-{kit.secrets.commitment.hex()[:16]}"
             self._handovers[terms] = Handovers(
-                kit, self._store / name, self._incoming, lambda: self._places(kit)
+                kit, self._store / name, self._incoming, lambda: self._places(kit), self._tell
             )
         return self._handovers[terms]
 

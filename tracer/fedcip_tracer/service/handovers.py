@@ -5,7 +5,7 @@ Each copy is a folder. An old one stays if it holds a lost history, or if a bund
 needs the owner's copy with which that bundle was made.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from shutil import copyfile, rmtree
@@ -29,8 +29,7 @@ CURRENT_FILE = "current"
 MAX_LEDGER_BYTES = 256 * MIB
 MAX_CHECKPOINT_BYTES_PER_BLOCK = 2**20
 
-Place = Callable[[Path, Path], object]
-"""Copies or moves a file."""
+Tell = Callable[[Sequence[str]], None]
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,10 @@ class Handovers:
     """Not safe to share between threads."""
 
     def __init__(
-        self, kit: OwnerKit, folder: Path, incoming: Path, locate: Callable[[], Sequence[Path]]
+        self, kit: OwnerKit, folder: Path, incoming: Path, locate: Callable[[], Sequence[Path]], tell: Tell
     ) -> None:
-        """`locate` finds the folders into which the server hands over."""
+        """`locate` finds the folders into which the server hands over, and `tell` hears what came."""
+        self._tell = tell
         self.kit, self._folder, self._incoming, self._locate = kit, folder, incoming, locate
         self._seen: object = None
         self._held: Held | None = None
@@ -85,22 +85,24 @@ class Handovers:
 
     def _offer(self, files: Mapping[str, Path]) -> None:
         try:
-            self.bring_in(files, copyfile)
+            if news := self.bring_in(files):
+                self._tell(news)
         except OlderLedgerError:
             pass
         except InputError as error:
             self.problem = str(error)
 
-    def bring_in(self, files: Mapping[str, Path], place: Place) -> None:
+    def bring_in(self, files: Mapping[str, Path]) -> list[str]:
+        """A checkpoint may go by its digest in hex. Returns what has changed, a sentence to each thing."""
         if LEDGER_FILE not in files:
             raise InputError(f"The hand-over has no file named {LEDGER_FILE}.")
         with TemporaryDirectory(dir=self._incoming) as aside:
             staging = Path(aside, "handover")
             checkpoint_path(staging, 0).parent.mkdir(parents=True)
             try:
-                home = self._folder / self._stage(files, place, staging)
+                home = self._folder / self._stage(files, staging)
                 if self._held and home == self._held.folder:
-                    return
+                    return []
                 evidence = open_evidence(self.kit.folder, staging)
             except InputError as error:
                 raise type(error)(str(error).replace(f"{staging}/", "")) from None
@@ -109,18 +111,19 @@ class Handovers:
         if self._held and not has_line(evidence.ledger, self._held.evidence.ledger.head):
             cite(self._held)
         write_durably(self._folder / CURRENT_FILE, home.name.encode())
-        self._held = Held(self.kit, home, evidence)
+        before, self._held = self._held, Held(self.kit, home, evidence)
         for old in self._folder.glob("[0-9]*"):
             if old != home and not (old / CITED_FILE).exists():
                 rmtree(old)
+        return list(_news(before.evidence if before else None, evidence))
 
-    def _stage(self, files: Mapping[str, Path], place: Place, staging: Path) -> str:
+    def _stage(self, files: Mapping[str, Path], staging: Path) -> str:
         """Gather the ledger and the checkpoints that an audit can use, and return the copy's name."""
 
-        def take(target: Path, limit: int) -> None:
-            if source := files.get(target.name):
+        def take(target: Path, limit: int, digest: bytes = b"") -> None:
+            if source := files.get(digest.hex()) or files.get(target.name):
                 require(f"The size of {target.name} in bytes", source.stat().st_size, limit)
-                place(source, target)
+                copyfile(source, target)
 
         take(staging / HEAD_FILE, MIB)  # First, since a running server may be appending.
         take(staging / LEDGER_FILE, MAX_LEDGER_BYTES)
@@ -134,7 +137,11 @@ class Handovers:
             if held := self._held_file(checkpoint):
                 copyfile(held, target)
             elif checkpoint in kept:
-                take(target, MIB + MAX_CHECKPOINT_BYTES_PER_BLOCK * self.kit.terms.layout.blocks)
+                take(
+                    target,
+                    MIB + MAX_CHECKPOINT_BYTES_PER_BLOCK * self.kit.terms.layout.blocks,
+                    checkpoint.digest,
+                )
             taken += [checkpoint.number] * target.exists()
             if len(taken) == len(kept):
                 break
@@ -160,6 +167,17 @@ class Handovers:
             f"The ledger does not extend the one held: they differ from record {held.fork(ledger):,} on. The "
             "server has signed two histories, so keep both files, and have `fedcip proceed` record the gap."
         )
+
+
+def _news(before: Evidence | None, now: Evidence) -> Iterator[str]:
+    head, state = now.ledger.head, "closed" if now.ledger.history.closing else "still open"
+    if before is None or before.ledger.head != head:
+        former = f", up from {before.ledger.head.entries:,}" if before else ""
+        yield f"The ledger has {head.entries:,} records{former}, and is {state}."
+    if now.owners_copy is None or not now.copy_is_current:
+        yield "Its last checkpoint is still missing. Bring that in too."
+    else:
+        yield "Its last checkpoint is held."
 
 
 def cite(held: Held) -> None:

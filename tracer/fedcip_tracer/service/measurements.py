@@ -6,9 +6,10 @@ from functools import lru_cache
 from importlib.metadata import version
 from threading import Lock
 
+from fedcip_common.errors import InputError
 from fedcip_tracer.audit import Auditor
 from fedcip_tracer.case import Case, JudgedCase
-from fedcip_tracer.measurement import METHOD, Measurements
+from fedcip_tracer.measurement import METHOD, Measurement, Measurements
 from fedcip_tracer.report.schema import Report
 from fedcip_tracer.service.database import Database
 from fedcip_tracer.service.federations import Holdings
@@ -28,6 +29,8 @@ class MeasurementCache:
         self._basis = f"{version('fedcip')}/{METHOD}/{holdings.basis}"
         self._futures: dict[str, Future[Measurements]] = {}
         self._lock = Lock()
+        self.lost: set[str] = set()
+        """The digests of the stored files that were needed and could not be read."""
         self._report = lru_cache(CACHED_REPORTS)(self._judge)
 
     def examine(self, suspect: Suspect) -> Measurements:
@@ -36,7 +39,10 @@ class MeasurementCache:
 
     def remember(self, measurements: Measurements) -> None:
         self._database.save_measurements(measurements, self._basis)
-        self._futures.pop(measurements[0].sha256, None)
+        self._futures.pop(sha256 := measurements[0].sha256, None)
+        if sha256 in self.lost:
+            self.lost.discard(sha256)
+            self._report.cache_clear()
 
     def unmeasured(self, case: Case) -> int:
         """How many of the case's files are still to be measured. Those are started on."""
@@ -67,6 +73,10 @@ class MeasurementCache:
             return future
 
     def _measure_again(self, sha256: str, name: str) -> Measurements:
-        measurements = self._auditor.examine(self._suspects.load(sha256, name))
+        try:
+            measurements = self._auditor.examine(self._suspects.load(sha256, name))
+        except InputError as error:
+            self.lost.add(sha256)
+            return (Measurement(name, sha256, lacking=[str(error)]),) * len(self.holdings.held)
         self._database.save_measurements(measurements, self._basis)
         return measurements

@@ -27,6 +27,7 @@ HEADERS = {
         "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; "
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
+    "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
@@ -74,7 +75,7 @@ class AuthMiddleware:
     async def _log(self, request: Request, status: int) -> None:
         state, path = request.state, request.scope["path"]
         address = request.client.host if request.client else ""
-        if request.method != "POST" and path in (*OPEN_PATHS, "/upload.js"):
+        if request.method != "POST" and path in (*OPEN_PATHS, "/forms.js"):
             return
         if state.auditor is None:
             if (period := time.monotonic() // REFUSAL_SECONDS) != self._period:
@@ -93,7 +94,7 @@ def _require(size: int, limit: int) -> None:
 
 def _refusal(request: Request) -> Response:
     if wants_page(request):
-        back = urlencode({"back": request.scope["path"] if request.method == "GET" else "/"})
-        return RedirectResponse(f"/login?{back}", 303)
+        query = {"back": request.scope["path"]} | ({"undone": "1"} if request.method == "POST" else {})
+        return RedirectResponse(f"/login?{urlencode(query)}", 303)
     detail = "The token is missing or wrong. Send it as `Authorization: Bearer TOKEN`, or log in again."
     return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})

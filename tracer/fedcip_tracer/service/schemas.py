@@ -4,12 +4,13 @@ import re
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import AfterValidator, ConfigDict, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StringConstraints
 
 from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_common.errors import InputError
 from fedcip_common.schema import Schema
 from fedcip_tracer.report.schema import Verdict
+from fedcip_tracer.report.text import printable
 
 TOKEN_VARIABLE = "FEDCIP_TRACER_TOKEN"
 AUDITOR_VARIABLE = "FEDCIP_AUDITOR"
@@ -27,7 +28,7 @@ def check_token(text: str, source: str) -> str:
 
 def one_line(text: str) -> str:
     """A name that cannot disturb a terminal or a log. Of a long one, the end is kept."""
-    return "".join(each if each.isprintable() else "?" for each in text[-MAX_NAME:]).strip()
+    return printable(text[-MAX_NAME:]).strip()
 
 
 def lines(text: str) -> str:
@@ -38,11 +39,28 @@ class Body(Schema):
     model_config = ConfigDict(defer_build=False)  # FastAPI cannot use a deferred model as a parameter.
 
 
+Title = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200), AfterValidator(one_line)
+]
+
+
 class NewCase(Body):
-    title: Annotated[
-        str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200), AfterValidator(one_line)
-    ]
+    title: Title
     bound: float = Field(DEFAULT_BOUND, description="The largest chance of a false finding.")
+    key: str | None = Field(None, max_length=100, description="Requests with the same key open one case.")
+
+
+class CaseChange(Body):
+    title: Title | None = None
+    closed: bool | None = Field(None, description="A closed case takes no files and no withdrawals.")
+
+
+class LogFilter(Body):
+    before: int | None = Field(None, ge=1, lt=2**63, description="Only entries with a lower id.")
+    limit: int = Field(100, ge=1, le=10_000)
+    case: Annotated[int | None, BeforeValidator(lambda given: given or None)] = None
+    text: str = Field("", max_length=200, description="Only entries whose auditor or detail has this.")
+    changes: bool = Field(False, description="Leave out what was only looked at.")
 
 
 class Note(Body):
@@ -56,6 +74,7 @@ class CaseSummary(Schema):
     files: int = Field(description="Those that count.")
     verdict: Verdict | None = Field(description="Null while the case is being judged again.")
     candidates: tuple[str, ...]
+    closed: bool = False
 
 
 class HeldLedger(Schema):
@@ -67,6 +86,7 @@ class HeldLedger(Schema):
     members: int
     has_owners_copy: bool = Field(description="Whether the ledger's last checkpoint is held.")
     problem: str | None = Field(description="Why what is now in the hand-over folder was not brought in.")
+    news: tuple[str, ...] = Field(default=(), description="What bringing a hand-over in has just changed.")
 
 
 class LogEntry(Schema):
@@ -76,6 +96,7 @@ class LogEntry(Schema):
     address: str
     request: str
     status: int
+    action: str = Field("", description="The request in words.")
     detail: str
 
 

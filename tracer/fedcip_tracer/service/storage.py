@@ -1,73 +1,54 @@
 """Suspects on the service's disk. Each has a folder of numbered files, so no name of a user's is a path."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from shutil import rmtree
+from tempfile import TemporaryDirectory
 from threading import Lock
+from typing import Literal
 
 from fedcip_common.errors import InputError
 from fedcip_common.files import move_durably
-from fedcip_tracer.suspect.loading import Suspect, load_suspect
+from fedcip_common.schema import Schema
+from fedcip_tracer.suspect.loading import Suspect, load
+from fedcip_tracer.suspect.parts import Parts
 
-INDEX_FILE = "shards.index.json"
+NAMES_FILE = "names.json"
 
 
-@dataclass(frozen=True)
-class Upload:
-    """One file, or the shards of one model."""
+class Names(Schema):
+    """Of the numbered files, as they refer to each other. Without it they are one file, or shards."""
 
-    name: str
-    folder: Path
-
-    @classmethod
-    def gather(cls, name: str, folder: Path, parts: Sequence[Path]) -> Upload:
-        """Move the parts into a new folder."""
-        folder.mkdir(0o700)
-        names = [part.rename(folder / f"{index:04}").name for index, part in enumerate(parts)]
-        if len(names) > 1:
-            (folder / INDEX_FILE).write_text(json.dumps({"weight_map": dict(enumerate(names))}))
-        return cls(name, folder)
-
-    @property
-    def path(self) -> Path:
-        index = self.folder / INDEX_FILE
-        return index if index.exists() else self.folder / "0000"
-
-    @property
-    def size(self) -> int:
-        return sum(part.stat().st_size for part in self.folder.glob("[0-9]*"))
-
-    def load(self) -> Suspect:
-        return load_suspect(self.path, self.name)
+    format: Literal["fedcip-stored-suspect/1"] = "fedcip-stored-suspect/1"
+    names: tuple[str, ...]
 
 
 class SuspectStore:
     """The files of all cases, by digest. None is ever removed."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, Lock()
+    def __init__(self, folder: Path, incoming: Path) -> None:
+        self._folder, self._incoming, self._lock = folder, incoming, Lock()
         folder.mkdir(0o700, exist_ok=True)
 
-    def keep(self, upload: Upload, sha256: str) -> None:
+    def keep(self, upload: Parts, sha256: str) -> None:
         """When this returns, the suspect is on disk. It takes the place of a damaged copy."""
         home = self._folder / sha256
-        with self._lock:
+        with self._lock, TemporaryDirectory(dir=self._incoming) as aside:
             try:
                 self.load(sha256, upload.name)
             except InputError:
+                (staging := Path(aside, "suspect")).mkdir(0o700)
+                for number, path in enumerate(upload.files.values()):
+                    (staging / f"{number:04}").hardlink_to(path)
+                (staging / NAMES_FILE).write_text(Names(names=tuple(upload.files)).model_dump_json())
                 rmtree(home, ignore_errors=True)
-                move_durably(upload.folder, home)
+                move_durably(staging, home)
 
     def load(self, sha256: str, name: str) -> Suspect:
+        paths, index = sorted(self._folder.glob(f"{sha256}/[0-9]*")), self._folder / sha256 / NAMES_FILE
         try:
-            if (suspect := Upload(name, self._folder / sha256).load()).sha256 == sha256:
+            names = Names.model_validate_json(index.read_bytes()).names if index.exists() else map(str, paths)
+            if (suspect := load(Parts(name, dict(zip(names, paths, strict=True))))).sha256 == sha256:
                 return suspect
-            cause = "Its content has changed."
-        except InputError as error:
-            cause = str(error)
-        raise InputError(
-            f"The stored file {sha256} is missing or damaged. {cause} Add it again or withdraw it, with "
-            "`fedcip case`."
-        )
+        except InputError, ValueError:
+            pass
+        raise InputError("The tracer's copy of it is missing or damaged. Add the file again, or withdraw it.")

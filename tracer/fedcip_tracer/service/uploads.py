@@ -17,9 +17,10 @@ from starlette.concurrency import run_in_threadpool
 
 from fedcip_common.errors import InputError
 from fedcip_tracer.service.schemas import MAX_NOTE, lines, one_line
-from fedcip_tracer.service.storage import Upload
-from fedcip_tracer.suspect.files import sniff
+from fedcip_tracer.suspect.contents import add
+from fedcip_tracer.suspect.files import sibling
 from fedcip_tracer.suspect.limits import MAX_FILES, MIB
+from fedcip_tracer.suspect.parts import Parts, blaming, counted, joined, with_named
 
 FRAMING_BYTES = MIB
 """What a body may have besides its files."""
@@ -29,8 +30,31 @@ SPARE_BYTES = 64 * MIB
 
 @dataclass(frozen=True)
 class Received:
-    uploads: list[Upload]
+    groups: list[list[tuple[str, Path]]]
+    """Each is a loose file, or files that were sent as one, with their names."""
     note: str
+
+    @property
+    def files(self) -> list[tuple[str, Path]]:
+        return [file for group in self.groups for file in group]
+
+    def suspects(self) -> list[Parts]:
+        """As the command would group these files."""
+        return joined([self._loose(*each[0]) if len(each) == 1 else _as_one(each) for each in self.groups])
+
+    def _loose(self, name: str, path: Path) -> Parts:
+        files = dict(self.files)
+        with blaming(name):
+            return with_named(name, path, lambda other: files.get(sibling(name, other)))
+
+
+def _as_one(group: list[tuple[str, Path]]) -> Parts:
+    """Named after their folder, if they have one."""
+    folder, files = min(group)[0].partition("/")[0], dict[str, Path]()
+    for name, path in group:
+        add(files, name.removeprefix(f"{folder}/"), path)
+    is_folder = folder and all(name.startswith(f"{folder}/") for name, _ in group)
+    return Parts(folder if is_folder else counted(min(group)[0], len(group)), files)
 
 
 @asynccontextmanager
@@ -61,7 +85,7 @@ async def receive(request: Request, incoming: Path, limit: int) -> AsyncIterator
 
 
 class _Form:
-    """Each `files` part is a suspect. All parts with the same name that starts `shards` are one suspect."""
+    """A `files` part is a loose file. All parts with the same name that starts `shards` are one suspect."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._parts, self._is_whole = folder, 0, False
@@ -100,7 +124,9 @@ class _Form:
             path = self._folder / f"part-{self._parts}"
             self._file = path.open("xb")
             group = self._parts if field == "files" else field
-            self._suspects.setdefault(group, []).append((one_line(name), path))
+            self._suspects.setdefault(group, []).append(
+                (one_line(name.replace("%22", '"')), path)
+            )  # As browsers write it.
         elif field != "note":
             raise InputError(f"There is no field {field!r:.50}. The fields are `files`, `shards` and `note`.")
 
@@ -123,19 +149,14 @@ class _Form:
             raise InputError("The multipart body was cut short.")
         if len(note := self._note.decode(errors="replace")) > MAX_NOTE:
             raise InputError(f"A note may have at most {MAX_NOTE:,} characters.")
-        uploads = []
-        for number, files in enumerate(self._suspects.values()):
-            # A browser sends an empty part for an input in which nothing was chosen.
-            parts = sorted((name, path) for name, path in files if name or path.stat().st_size)
-            if len(files) > 1:  # The model's own index names its shards as they are no longer named.
-                parts = [(name, path) for name, path in parts if sniff(path) != "index"]
-            if parts:
-                more = f" and {len(parts) - 1:,} more" if len(parts) > 1 else ""
-                name, folder = (parts[0][0] or "unnamed") + more, self._folder / str(number)
-                uploads.append(Upload.gather(name, folder, [path for _, path in parts]))
-        if not uploads:
+        # A browser sends an empty part for an input in which nothing was chosen.
+        groups = [
+            [(name or "unnamed", path) for name, path in files if name or path.stat().st_size]
+            for files in self._suspects.values()
+        ]
+        if not any(groups):
             raise InputError("The request holds no file. Send one in a field named `files`.")
-        return Received(uploads, lines(note))
+        return Received(list(filter(None, groups)), lines(note))
 
     def discard(self) -> None:
         rmtree(self._folder)

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from fedcip_tracer.suspect.packed import unpacked
 from fedcip_tracer.suspect.stored import Array, Stored, dequantise
 
 _SCALES = (
@@ -18,7 +19,7 @@ _ZERO_POINTS = ("{name}_zero_point", "{name}.zero_point", "{module}zero_point")
 
 
 def plain_weights(tensors: dict[str, Stored]) -> dict[str, Stored]:
-    result = {}
+    result, tensors = {}, unpacked(tensors)
     for name, tensor in tensors.items():
         stem = name.removesuffix("_orig").removesuffix("_mask")
         original, mask = tensors.get(f"{stem}_orig"), tensors.get(f"{stem}_mask")

@@ -8,20 +8,23 @@ GIB = 2**30
 MAX_FILE_BYTES = 8 * GIB
 """Of a suspect, with all its shards or external data."""
 MAX_HEADER_BYTES = 8 * MIB
-"""Of a safetensors header, a shard index or the pickle in a PyTorch file."""
+"""Of a safetensors header or a shard index."""
 MAX_ONNX_BYTES = 2 * GIB
 """Without its external data. Protobuf cannot write more."""
 MAX_OUTPUT_BYTES = GIB
 """That an ONNX file gives for one batch."""
 MAX_FILES = 1_000
+"""In a folder or a request. An archive may have one for each tensor."""
 MAX_MODELS = 16
 """Copies of the model in one suspect."""
 MAX_TENSORS = 50_000
 MAX_AXES = 16
 MAX_NAME = 500
 """Of a longer tensor name, only the end is kept."""
-MAX_NESTING = 16
-"""Of the dictionaries and lists in a checkpoint."""
+MAX_NESTING = 6
+"""Of archives within archives. A compression and a PyTorch file each count as one."""
+MAX_NOTES = 10
+"""About the files of a suspect that were not read."""
 MAX_EXPANSION = 20
 """How many times its size a file may unpack to. A compressed model that is 95% zeros stays below this."""
 FREE_BYTES = 256 * MIB
@@ -47,7 +50,7 @@ def reader_bytes(size: int) -> int:
 
 def reader_seconds(size: int) -> int:
     """The processor time that a reader may take for `size` bytes of data, after loading its libraries."""
-    return 5 + size // (20 * MIB)
+    return 10 + size // (5 * MIB)
 
 
 def runner_seconds(size: int) -> int:

@@ -5,14 +5,16 @@ and time, since no check of a pickle or a protobuf can bound what parsing it cos
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedcip_common.errors import InputError
-from fedcip_tracer.suspect import confined, limits, safetensors_file
+from fedcip_tracer.suspect import confined, safetensors_file
+from fedcip_tracer.suspect.contents import Contents, read_all
 from fedcip_tracer.suspect.conventions import plain_weights
-from fedcip_tracer.suspect.files import find_parts, left_out, sniff
+from fedcip_tracer.suspect.files import FORMATS, Files, Kind, require_size
+from fedcip_tracer.suspect.parts import Parts, blaming, on_disk
 from fedcip_tracer.suspect.stored import Stored
 
 
@@ -20,36 +22,36 @@ from fedcip_tracer.suspect.stored import Stored
 class Suspect:
     name: str
     sha256: str
-    """Of the file. For a suspect in several files, of their digests in hex: sorted, and one to a line."""
+    """Of the file or archive. For several model files, of their digests in hex: sorted, one to a line."""
     tensors: Mapping[str, Stored] = field(repr=False)
     unread: Sequence[str] = ()
     """What belongs with it and was not read, a sentence to each thing."""
 
 
 def load_suspect(path: Path, name: str | None = None) -> Suspect:
-    """Load a file, a shard index or a folder of shards. Raises InputError if it is no model."""
-    name = name or path.absolute().name
-    try:
-        files = find_parts(path)
-        tensors: dict[str, Stored] = {}
-        for part in list(files):
-            kind = sniff(part)
-            if kind == "safetensors":
-                found = safetensors_file.read(part)
-            else:
-                found, external = confined.read(part, kind)
-                files += external
-            tensors |= {f"{part.name}.{key}" if key in tensors else key: found[key] for key in found}
-            limits.require("the number of its tensors", len(tensors), limits.MAX_TENSORS)
-        if not tensors:
-            raise InputError("it holds no tensors")
-        return Suspect(name, digest_of(files), plain_weights(tensors), list(left_out(path, name, files)))
-    except OSError as error:
-        if error.filename is None:  # Such as a full disk, which is no fault of the suspect's.
-            raise
-        raise InputError(f"Cannot read the suspect {name}: {error.strerror}.") from error
-    except InputError as error:
-        raise InputError(f"Cannot use the suspect {name}: {error}.") from error
+    """Load a file or a folder. Raises InputError if it holds no model."""
+    return load(*on_disk([(name or path.absolute().name, path)]))
+
+
+def load_suspects(paths: Iterable[Path]) -> Iterator[Suspect]:
+    """One for each set of files that belong together."""
+    return map(load, on_disk((str(path), path) for path in paths))
+
+
+def load(parts: Parts) -> Suspect:
+    with blaming(parts.name):
+        require_size(parts.files.values())
+        contents = read_all(dict(sorted(parts.files.items())), _read)
+        if not contents.tensors:
+            raise InputError(f"it holds no tensors in any {FORMATS} file")
+        digest = digest_of([parts.files[name] for name in contents.used])
+        return Suspect(parts.name, digest, plain_weights(contents.tensors), contents.unread)
+
+
+def _read(kind: Kind, name: str, files: Files) -> Contents[Stored]:
+    if kind == "safetensors":
+        return Contents(safetensors_file.read(files[name]))
+    return confined.read(kind, name, files)
 
 
 def digest_of(files: list[Path]) -> str:

@@ -1,100 +1,146 @@
-"""The process that parses a suspect: `reader KIND PATH DESCRIPTOR`.
+"""The process that parses a suspect. It takes a request and prints a report, both in JSON.
 
-It caps its own memory and time, writes the tensors end to end to the descriptor, and prints an index as JSON.
+It caps its own memory and time, and writes the tensors end to end to one file, beside which it unpacks.
 """
 
+import errno
 import json
-import os
-import resource
 import sys
-import time
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
-import psutil
 
 from fedcip_common.errors import InputError
-from fedcip_tracer.suspect import archive, limits
-from fedcip_tracer.suspect.files import require_size
+from fedcip_tracer.suspect import archive, limits, pickle_file, pt2_file, safetensors_file
+from fedcip_tracer.suspect.caps import Caps
+from fedcip_tracer.suspect.contents import Contents, add, read_all
+from fedcip_tracer.suspect.files import Files, Kind, lacking, sibling
 from fedcip_tracer.suspect.stored import Array
 
+Place = tuple[tuple[int, ...], str, int]
+"""A tensor's shape, its type, and where it starts in the output."""
 
-def cap(size: int) -> None:
-    """Allow what `size` bytes of data need, on top of what has been used so far."""
-    _limit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + limits.reader_bytes(size))
-    _limit(resource.RLIMIT_CORE, 0)
-    cap_time(limits.reader_seconds(size))
+_LABELS = {"pickle": "PyTorch file or pickle", "onnx": "ONNX file", "gguf": "GGUF file", "npy": "NumPy file"}
 
 
-def cap_time(seconds: int) -> None:
-    _limit(resource.RLIMIT_CPU, round(time.process_time()) + seconds)
-
-
-def _limit(kind: int, amount: int) -> None:
-    hard = resource.getrlimit(kind)[1]
-    resource.setrlimit(kind, (amount if hard == resource.RLIM_INFINITY else min(amount, hard), hard))
-
-
-def _parse[T](parse: Callable[[], T], label: str) -> T:
+@contextmanager
+def _parsing(label: str) -> Iterator[None]:
     try:
-        return parse()
-    except InputError:
+        yield
+    except InputError, ImportError:  # A broken installation is not blamed on the suspect.
         raise
     except MemoryError as error:
         raise InputError("it takes more memory to read than any model of its size") from error
     except Exception as error:  # Parsers raise all kinds of errors on damaged files.
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"it is a damaged {label}, or none at all ({cause:.200})") from error
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        cause = ascii(str(error).partition("\n")[0][:200])[1:-1]
+        raise InputError(f"it is a damaged {label}, or none at all ({cause})") from error
 
 
-def _open(kind: str, path: Path) -> tuple[Iterator[tuple[str, Array]], str, list[Path]]:
-    """Libraries are loaded outside `_parse`, so that a broken installation is not blamed on the suspect."""
-    size = path.stat().st_size
-    if kind == "zip":
-        cap(0)
-        kind, size = _parse(lambda: archive.inspect(path), "archive")
-    if kind == "npz":
-        cap(size)
-        return archive.read_npz(path), "npz file", []
-    cap(limits.MAX_FILE_BYTES)  # Room for the libraries to load.
-    if kind == "pytorch":
-        from fedcip_tracer.suspect import pytorch_file
+class Reader:
+    def __init__(self, output: IO[bytes], cap: Callable[[int], None]) -> None:
+        self._output, self._cap = output, cap
+        self._scratch, self._numbers = Path(output.name).parent, count()
+        self._sizes = Counter[int]()
+        """Of the files given, then of those unpacked at each depth."""
 
-        cap(size)
-        return pytorch_file.read(path), "PyTorch file", []
+    def read(self, kind: Kind, name: str, files: Files, depth: int = 0) -> Contents[Place]:
+        result = Contents[Place]()
 
+        def locate(other: str) -> Path:
+            if (found := sibling(name, other)) not in files:
+                raise lacking(other)
+            if found not in result.used and not depth:
+                self._count(0, files[found].stat().st_size)
+            result.used.add(found)
+            return files[found]
+
+        path = locate(name.rpartition("/")[2])
+        with _parsing(_LABELS.get(kind, "archive")):
+            if kind in archive.KINDS:
+                inner = read_all(
+                    self._unpack(kind, name, path, depth + 1), partial(self.read, depth=depth + 1)
+                )
+                return Contents(inner.tensors, result.used, inner.unread)
+            for key, values in _tensors(kind, name, path, locate):
+                if values.size and values.ndim <= limits.MAX_AXES:
+                    add(result.tensors, key, self._write(values))
+        return result
+
+    @property
+    def _allowed(self) -> int:
+        return limits.unpacked_bytes(self._sizes[0])
+
+    def _count(self, depth: int, size: int) -> None:
+        self._sizes[depth] += size
+        limits.require("its unpacked size in bytes", self._sizes[depth], self._allowed)
+        self._cap(self._sizes.total())
+
+    def _unpack(self, kind: Kind, name: str, path: Path, depth: int) -> Files:
+        limits.require("the depth of its archives", depth, limits.MAX_NESTING)
+        files: dict[str, Path] = {}
+        for member, source in archive.members(kind, name, path):
+            limits.require(
+                "the number of its members", (number := next(self._numbers)) + 1, limits.MAX_TENSORS
+            )
+            add(files, sibling("", member), target := self._scratch / str(number))
+            with target.open("wb") as file:
+                while chunk := source.read(4 * limits.MIB):
+                    self._count(depth, len(chunk))
+                    file.write(chunk)
+        return files
+
+    def _write(self, values: Array) -> Place:
+        # With a stride of zero, a few bytes can pose as a tensor of any size.
+        start = self._output.tell()
+        limits.require("the size of its tensors in bytes", start + values.nbytes, self._allowed)
+        values = values if values.dtype.isbuiltin == 1 else values.astype(np.float32)
+        self._output.write(np.ascontiguousarray(values).data)
+        return values.shape, values.dtype.str, start
+
+
+def _tensors(kind: Kind, name: str, path: Path, locate: Callable[[str], Path]) -> Iterator[tuple[str, Array]]:
+    match kind:
+        case "safetensors":
+            return ((key, each.raw()) for key, each in safetensors_file.read(path).items())
+        case "pickle":
+            return pickle_file.read(path, lambda key: locate(f"{Path(name).stem}/{key}"))
+        case "npy":
+            return pickle_file.read_npy(path, name.removesuffix(".npy"))
+        case "pt2":
+            return pt2_file.read(path, locate)
+        case "gguf":
+            from fedcip_tracer.suspect import gguf_file
+
+            return gguf_file.read(path)
     from fedcip_tracer.suspect import onnx_file
 
-    cap(size)
-    model = _parse(lambda: onnx_file.Model(path), "ONNX file")
-    cap(require_size([path, *model.external]))
-    return model.read(), "ONNX file", model.external
+    return onnx_file.Model(path).read(locate)
 
 
-def convert(kind: str, path: Path, output: BinaryIO) -> dict[str, Any]:
-    tensors, label, external = _open(kind, path)
-    allowed = limits.unpacked_bytes(require_size([path, *external]))
-    index: list[tuple[str, tuple[int, ...], str, int]] = []
-    while item := _parse(lambda: next(tensors, None), label):
-        name, values = item
-        if values.size and values.ndim <= limits.MAX_AXES:
-            limits.require("the number of its tensors", len(index) + 1, limits.MAX_TENSORS)
-            limits.require("the size of its tensors in bytes", output.tell() + values.nbytes, allowed)
-            index.append((name[-limits.MAX_NAME :], values.shape, values.dtype.str, output.tell()))
-            output.write(np.ascontiguousarray(values).data)
-    return {"tensors": index, "external": [str(file) for file in external]}
+def answer(request: dict[str, Any], cap: Callable[[int], None]) -> dict[str, Any]:
+    if "onnx" in request:
+        from fedcip_tracer.suspect import onnx_file
 
-
-def main(kind: str, path: str, descriptor: str) -> None:
-    with os.fdopen(int(descriptor), "wb") as output:
-        try:
-            report = convert(kind, Path(path), output)
-        except InputError as error:
-            report = {"refusal": str(error)}
-    print(json.dumps(report))
+        cap((path := Path(request["onnx"])).stat().st_size)
+        with _parsing(_LABELS["onnx"]):
+            return {"external": onnx_file.Model(path).external}
+    files = {name: Path(path) for name, path in request["files"].items()}
+    with Path(request["output"]).open("wb") as output:
+        contents = Reader(output, cap).read(request["kind"], request["name"], files)
+    return asdict(contents) | {"used": sorted(contents.used)}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        print(json.dumps(answer(json.load(sys.stdin), Caps().allow)))
+    except InputError as error:
+        print(json.dumps({"refusal": str(error)}))

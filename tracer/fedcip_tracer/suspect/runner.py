@@ -12,8 +12,8 @@ import safetensors.numpy
 
 from fedcip_common.errors import InputError
 from fedcip_tracer.suspect import limits, onnx_file
-from fedcip_tracer.suspect.files import require_size
-from fedcip_tracer.suspect.reader import cap, cap_time
+from fedcip_tracer.suspect.caps import Caps, cap_time
+from fedcip_tracer.suspect.files import beside, lacking, require_size
 from fedcip_tracer.suspect.stored import Array
 
 
@@ -40,10 +40,13 @@ def _run(
 
 def main(path: Path, connection: Connection) -> None:
     try:
-        cap(path.stat().st_size)
-        model = onnx_file.Model(path)
-        size = require_size([path, *model.external])
-        cap(size)
+        (caps := Caps()).allow(path.stat().st_size)
+        model, files = onnx_file.Model(path), [path]
+        for name in model.external:
+            if (file := beside(path, name)) is None:
+                raise lacking(name)
+            files.append(file)
+        caps.allow(size := require_size(files))
         types = {each.name: each.type.tensor_type.elem_type for each in model.graph.input}
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedcip_common.errors import InputError
 from fedcip_tracer.suspect import limits
-from fedcip_tracer.suspect.stored import Stored
+from fedcip_tracer.suspect.stored import Stored, dtype_named, mapped
 
 # The library's NumPy interface lacks the narrow floats, so it checks the file and NumPy maps it.
 _DTYPES = {
@@ -22,16 +22,11 @@ _NARROW = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5
 
 
 def _dtype(name: str) -> np.dtype[Any] | None:
-    if name not in _NARROW:
-        return _DTYPES.get(name)
-    import ml_dtypes  # Takes longer to load than all the rest.
-
-    scalar: type[np.generic] = getattr(ml_dtypes, _NARROW[name])
-    return np.dtype(scalar)
+    return dtype_named(_NARROW[name]) if name in _NARROW else _DTYPES.get(name)
 
 
 def read(path: Path) -> dict[str, Stored]:
-    data = np.asarray(np.memmap(path, mode="r"))
+    data = mapped(path)
     length = int.from_bytes(data[:8].tobytes(), "little")
     limits.require("the size of its header in bytes", length, limits.MAX_HEADER_BYTES)
     try:

@@ -45,6 +45,16 @@ test-newest-flower: $(VENV)/.installed-dev
 	PYTHONPATH=$(CURDIR)/.flower-newest $(BIN)/pytest -n 2 -m '' tests/cli/test_simulate.py \
 		$(addprefix tests/deployment/test_,link.py launchers.py compose_up.py)
 
+.PHONY: test-newest test-lowest
+RESOLUTION_newest := highest
+RESOLUTION_lowest := lowest-direct
+test-newest test-lowest: test-%: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$* --only-binary :all: --resolution $(RESOLUTION_$*) -r pyproject.toml
+	$(BIN)/uv pip install --quiet --python .venv-$* --editable '.[dev]'
+	.venv-$*/bin/pytest -n 3 --dist worksteal $(TESTS)
+
 .PHONY: bench
 bench: $(VENV)/.installed .venv-flare/.installed
 	$(BIN)/python -m benchmarks.speed $(BENCH)

@@ -1,4 +1,5 @@
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from harness.browser import add, choose, log_in, open_case, press
 from harness.federations import final_copy, history, received, trace, trained
 from harness.service import in_thread
 from harness.suspects import to_safetensors
-from tests.support.browser import chromium, overflows, watched_page
+from tests.support.browser import behind_tls, chromium, overflows, watched_page
 from tests.support.models import TINY
 
 MARKUP = "<img src=x onerror=alert(1)>{{7*7}}'&amp;"
@@ -166,3 +167,11 @@ def test_folders_are_dropped_as_they_are(browser, story, tmp_path):
         assert "is closed" in page.inner_text(".news") and "checkpoint is held" in page.inner_text(".news")
         (leak,) = tracer.case(1)["report"]["leaks"]
     assert (leak["name"], leak["accused"]) == ("found", ["client-03"])
+
+
+def test_the_pages_work_behind_a_proxy_that_ends_tls(browser, tracer, federation, tmp_path):
+    with behind_tls(tracer.url, tmp_path) as url, watched_page(browser, ignore_https_errors=True) as page:
+        open_case(page, SimpleNamespace(url=url))
+        add(page, final_copy(federation, "client-01"))
+        assert page.inner_text("#verdict h2") == "client-01 is named"
+        assert page.context.cookies()[0]["secure"] and all(each.startswith(url) for each in page.fetched)

@@ -262,3 +262,13 @@ def test_a_bad_file_is_named_and_does_not_shield_the_others(tmp_path):
     suspect = load_suspect(tmp_path)
     assert list(suspect.tensors) == ["v"]
     assert [line.split("'")[1] for line in suspect.unread] == ["a.safetensors", "c.h5"]
+
+
+def test_weights_saved_as_lists_or_as_bare_storages_are_not_overlooked(tmp_path):
+    matrix = torch.randn(3, 4)
+    torch.save(
+        {"decoy": torch.ones(1), "listed": matrix.tolist(), "bare": matrix.untyped_storage()},
+        tmp_path / "leak",
+    )
+    found = values_in(tmp_path / "leak")
+    assert np.array_equal(found["listed"], matrix) and found["bare"].size == matrix.nbytes

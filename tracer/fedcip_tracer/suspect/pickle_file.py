@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fedcip_common.errors import InputError
-from fedcip_tracer.suspect import unpickling
+from fedcip_tracer.suspect import limits, unpickling
 from fedcip_tracer.suspect.stored import Array, dequantise, dtype_named, mapped, strided
 from fedcip_tracer.suspect.unpickling import Call, as_bytes
 
@@ -87,6 +88,8 @@ def _walk(content: Any, root: str) -> Iterator[tuple[str, Array]]:
     pending, seen = [(root, content)], dict[int, object]()
     while pending:
         name, value = pending.pop()
+        if isinstance(value, _Storage):  # Of a tensor that is built in some unknown way.
+            yield name, value.read().view(value.dtype).real
         if not isinstance(value, Call | dict | list | tuple | set | frozenset) or id(value) in seen:
             continue
         if isinstance(value, Call) and (values := _array(value)) is not None:
@@ -94,7 +97,21 @@ def _walk(content: Any, root: str) -> Iterator[tuple[str, Array]]:
                 yield name, values
             continue
         seen[id(value)] = value
+        if (values := _listed(value)) is not None:
+            yield name, values
+            continue
         pending += [(_joined(name, key), item) for key, item in _children(name, value)][::-1]
+
+
+def _listed(value: Any) -> Array | None:
+    """A matrix that was saved as lists of numbers."""
+    first, depth = value, 0
+    while isinstance(first, list) and first and depth <= limits.MAX_AXES:
+        first, depth = first[0], depth + 1
+    if depth > 1 and isinstance(first, float):
+        with suppress(ValueError, TypeError):
+            return np.array(value, np.float32)
+    return None
 
 
 def _children(name: str, value: Any) -> Iterable[tuple[Any, Any]]:

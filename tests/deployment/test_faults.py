@@ -36,8 +36,11 @@ def stage(caddy, tmp_path_factory):
 
 
 def repeated_rounds(stage):
-    times = Counter((each.client, each.round) for each in history(stage).deliveries)
-    return {number for (_, number), count in times.items() if count > 1}
+    """But for those that ended unapplied, which are held anew."""
+    now = history(stage)
+    times = Counter((each.client, each.round) for each in now.deliveries)
+    void = Counter(each.round for each in now.rounds if not each.checkpoint)
+    return {number for (_, number), count in times.items() if count > 1 + void[number]}
 
 
 def hold_round(stage):

@@ -138,7 +138,7 @@ def test_twenty_audits_share_two_examiners_while_other_requests_are_answered(sha
     names = [f"client-{index % 10:02}" for index in range(20)]
     with ThreadPoolExecutor(20) as pool:
         answers = pool.map(lambda name: shared.upload("/api/audits", final_copy(federation, name)), names)
-        wait_until(lambda: len(list(shared.service.incoming.glob("*/0/0000"))) == 20 and len(running) >= 2)
+        wait_until(lambda: len(list(shared.service.incoming.glob("*/part-1"))) == 20 and len(running) >= 2)
         assert ok(shared.get("/health")) == {"status": "ok"} and ok(shared.get("/api/log"))
         assert len(running) == 2
         release.set()

@@ -69,7 +69,7 @@ def describe_figure(name: str, value: float) -> str:
 
 def describe_figures(evaluation: Mapping[str, float], training: Mapping[str, float]) -> str:
     figures = {**evaluation, **{f"training {name}": value for name, value in training.items()}}
-    return "  ".join(describe_figure(*each) for each in figures.items()) or "no metrics"
+    return "  ".join(describe_figure(*each) for each in sorted(figures.items())) or "no metrics"
 
 
 def describe_faults(faults: dict[str, Fault], most: int = 10) -> str:

@@ -16,6 +16,10 @@ x-confined: &confined
 x-provisioned: &provisioned
   provision: {condition: service_completed_successfully}
 
+# Compose copies Docker's proxy settings into each container.
+x-direct: &direct
+  no_proxy: "proxy,server,127.0.0.1,localhost"
+
 x-pulse: &pulse
   test: [CMD-SHELL, "find /kit/pulse -mmin -1 | grep -q ."]
   interval: 10s
@@ -28,6 +32,8 @@ x-client: &client
   depends_on: *provisioned
   healthcheck: *pulse
   networks: [members]
+  environment: *direct
+  shm_size: 2g  # For a DataLoader's workers.
   restart: on-failure
 
 services:
@@ -78,7 +84,7 @@ services:
     <<: *confined
     build: {<<: *build, target: proxy}
     command: [caddy, run, --config, /kit/caddy.json]
-    environment: {FEDCIP_LISTEN: ":9092", FEDCIP_SUPERLINK: "server:9093"}
+    environment: {NO_PROXY: "*", FEDCIP_LISTEN: ":9092", FEDCIP_SUPERLINK: "server:9093"}
     depends_on: *provisioned
     healthcheck:
       test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/9092"]
@@ -107,7 +113,7 @@ services:
     environment: [FEDCIP_TRACER_TOKEN]
     depends_on: *provisioned
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8700/health')"]
+      test: [CMD, python, -c, "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8700/health')"]
       interval: 30s
       start_period: 2m
     networks: [owner]

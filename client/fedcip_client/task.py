@@ -1,6 +1,7 @@
 """A client's model and data, from the federation's terms and the client's own settings."""
 
 import logging
+import warnings
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -98,9 +99,19 @@ def own_loaders(reference: str, settings: LocalSettings, name: str) -> tuple[Dat
     return Loaded(loaders[0]), NO_SAMPLES if loaders[1] is None else Loaded(loaders[1])
 
 
+@cache
+def _runs_on_gpu() -> bool:
+    """Torch also sees cards that are too old for its kernels."""
+    try:
+        return bool(torch.ones(1, device="cuda").sum())
+    except RuntimeError as error:
+        warnings.warn(f"The GPU cannot run this build of torch, so the CPU is used: {error}", stacklevel=1)
+        return False
+
+
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() and _runs_on_gpu() else "cpu")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device: {name} was asked for, and torch sees {torch.cuda.device_count()} GPUs.")

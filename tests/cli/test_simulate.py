@@ -86,9 +86,15 @@ def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     (tmp_path / "hold").unlink()
     key, done = (out / "owner" / "kit.json").read_bytes(), len(history(out).rounds)
 
+    # Meanwhile the project is moved, and its settings are edited.
+    (moved := tmp_path / "moved").mkdir()
+    for each in tmp_path.glob("*.py"):
+        each.move_into(moved)
+    out, settings = out.move_into(moved), settings.move_into(moved)
+    settings.write_text(settings.read_text().replace("rounds = 6", "rounds = 4"))
     output, noise = (second := start(tmp_path, "simulate", settings, "--out", out)).communicate()
     assert (second.returncode, noise) == (0, "")
-    assert done == 1 and output.startswith("Resuming after round") and "round 6/6" in output
+    assert done == 1 and "Resuming after round" in output and "round 4/4" in output
     assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert not [
         each

@@ -25,6 +25,7 @@ from fedcip_common.flower.superlink import running_superlink
 from fedcip_common.kit.credentials import CA_FILE, read_contact
 from fedcip_common.protocol import wire
 from harness import federations
+from tests.support.tunnel import forward_proxy
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +49,8 @@ def site(tmp_path_factory):
         patch.setattr(TaskIdentity, "_run_id", plain.run.run_id)
         patch.setattr("fedcip_common.flower.grid.NODES_FRESH_SECONDS", 0)
 
-        def fleet(name="client-00", **changes):
-            return Fleet(read_contact(folder / "clients" / name).model_copy(update=changes), address)
+        def fleet(name="client-00", host=LOOPBACK, **changes):
+            return Fleet(read_contact(folder / "clients" / name).model_copy(update=changes), f"{host}:{port}")
 
         yield SimpleNamespace(grid=DeploymentGrid(plain), fleet=fleet, link=link, keys=keys, server=server)
         heart.stop()
@@ -134,7 +135,7 @@ def test_only_registered_nodes_get_in_and_only_until_they_are_revoked(site):
         pass
     with connect(site, "client-04") as session:
         send(site, session)
-        site.link.admit({name: key for name, key in site.keys.items() if name != "client-04"})
+        site.link.admit([key for name, key in site.keys.items() if name != "client-04"])
         with pytest.raises(httpx.HTTPStatusError, match="401"):
             session.receive()
 
@@ -145,3 +146,13 @@ def test_a_node_trusts_no_other_federations_server(site, federation):
         connect(site, ca=read_contact(federation / "owner").ca),
     ):
         pass
+
+
+def test_a_node_connects_through_a_proxy_with_a_login_under_any_name(site, monkeypatch):
+    with forward_proxy() as (port, requests):
+        monkeypatch.setenv("https_proxy", f"http://ward:secret@{LOOPBACK}:{port}")
+        monkeypatch.setenv("all_proxy", f"socks5://{LOOPBACK}:{port}")
+        monkeypatch.setenv("no_proxy", "fd00::/8, [::1],.hospital.test")
+        with connect(site, "client-03", "consortium.test") as session:
+            assert session.receive() is None
+    assert requests and all(each == ("consortium.test", "Basic d2FyZDpzZWNyZXQ=") for each in requests)

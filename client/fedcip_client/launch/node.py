@@ -44,13 +44,14 @@ def run_client(folder: Path, server: str | None, changes: Mapping[str, object]) 
     ):
         before = load_settings(LocalSettings, kit.folder / LOCAL_FILE)
         settings = changed_settings(before, changes, contact)
-        samples = worker.count_samples(anchored(settings, kit.folder))
+        samples, device = worker.prepare(anchored(settings, kit.folder))
         if settings != before:
             kits.write_local_settings(kit.folder, settings)
         part = f"share {share.index + 1} of {share.of} of " if (share := settings.share) else ""
         logger.info(
             f"{kit.secrets.name} trains on {samples:,} samples: {part}{settings.loaders or settings.dataset}."
         )
+        logger.info(f"Its device is {device}.")
         try:
             _Node(kit, contact, address, worker).run()
         finally:

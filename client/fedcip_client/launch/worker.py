@@ -32,10 +32,10 @@ class Worker:
         self._kit, self._blank = kit, blank
         self._start()
 
-    def count_samples(self, settings: LocalSettings) -> int:
-        """Loads the model and the data. Raises InputError if they do not suit the federation."""
+    def prepare(self, settings: LocalSettings) -> tuple[int, str]:
+        """Loads the model and the data. Returns the samples and the device, or raises InputError."""
         try:
-            return self._call(_count_samples, settings, lambda: True)
+            return self._call(_prepare, settings, lambda: True)
         except WorkerEndedError as error:  # Both may be the user's code.
             raise InputError(f"Cannot load the model and the data. {error}") from None
 
@@ -100,10 +100,11 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _count_samples(kit: Path, settings: LocalSettings) -> int:
-    from fedcip_client.task import load_task
+def _prepare(kit: Path, settings: LocalSettings) -> tuple[int, str]:
+    from fedcip_client.task import choose_device, load_task
 
-    return len(load_task(open_kit(ClientSecrets, kit), settings, joining=True).train)
+    task = load_task(open_kit(ClientSecrets, kit), settings, joining=True)
+    return len(task.train), str(choose_device(settings.device))
 
 
 def _respond(kit: Path, message: Message) -> Message:

@@ -13,6 +13,8 @@ from flwr.proto.fab_pb2 import Fab
 from flwr.proto.federation_config_pb2 import SimulationConfig
 from flwr.supercore.control import ControlHttpClient
 
+from fedcip_common.flower.environment import no_proxy
+
 __all__ = ["LOOPBACK", "Control", "SimulationConfig", "flower_environment", "free_port"]
 
 LOOPBACK = "127.0.0.1"
@@ -27,21 +29,16 @@ def flower_environment() -> dict[str, str]:
     """Flower starts its parts by name, and they must reach each other without a proxy."""
     return os.environ | {
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
-        "no_proxy": _no_proxy(),
+        "no_proxy": no_proxy(LOOPBACK),
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
     }
-
-
-def _no_proxy() -> str:
-    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
-    return others if others == "*" or LOOPBACK in others.split(",") else f"{others},{LOOPBACK}".lstrip(",")
 
 
 class Control:
     """The control API of a SuperLink on this host."""
 
     def __init__(self, port: int, root_certificates: bytes | None = None) -> None:
-        os.environ["no_proxy"] = _no_proxy()
+        os.environ["no_proxy"] = no_proxy(LOOPBACK)
         self.client = ControlHttpClient.from_server_address(
             f"{LOOPBACK}:{port}",
             insecure=not root_certificates,

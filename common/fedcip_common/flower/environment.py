@@ -1,6 +1,7 @@
 """How Flower is reached, and kept with Ray from contacting anything that the user did not name."""
 
 import os
+import re
 import site
 from pathlib import Path
 
@@ -33,6 +34,13 @@ SWITCHES = {
 def go_offline() -> None:
     """Flower reads these when it is imported, so this runs when `fedcip_common` is."""
     os.environ.update(SWITCHES)
+
+
+def no_proxy(*more: str) -> str:
+    """The user's list, with these hosts. Httpx would fail on an IPv6 network, or an address in brackets."""
+    given = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")).split(",")
+    hosts = [each.strip(" []") for each in given if not re.search(r":.*:.*/|\]:", each)]
+    return "*" if "*" in hosts else ",".join(dict.fromkeys(filter(None, [*hosts, *more])))
 
 
 def prepare_home(home: Path) -> None:

@@ -5,6 +5,7 @@ tells the server not to wait for a reply.
 """
 
 import contextlib
+import os
 import ssl
 import threading
 from collections.abc import Callable, Iterator
@@ -20,12 +21,11 @@ from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
 from flwr.supercore.inflatable import inflatable_utils as transfers
 from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_key_to_bytes
-from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedcip_common.errors import InputError
-from fedcip_common.flower.environment import FLEET_CALLS, FLEET_PATH
+from fedcip_common.flower.environment import FLEET_CALLS, FLEET_PATH, no_proxy
 from fedcip_common.flower.messages import push, set_id
 from fedcip_common.kit.credentials import SERVER_NAME, Contact
 
@@ -33,10 +33,16 @@ DROPPED = transfers.ObjectPullError, transfers.ObjectPushError
 """What a session raises if the server has dropped a message that was on its way."""
 
 
-class _AskForServerName:
-    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
-        context.request.extensions["sni_hostname"] = SERVER_NAME
-        return call_next(context)
+class _ServerContext(ssl.SSLContext):
+    """Asks for the name in the server's certificate at any address. Through a proxy, httpx has no way to."""
+
+    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
+        options["server_hostname"] = SERVER_NAME
+        return super().wrap_socket(*arguments, **options)
+
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        options["server_hostname"] = SERVER_NAME
+        return super().wrap_bio(*arguments, **options)
 
 
 class Session:
@@ -99,10 +105,14 @@ class Fleet:
             raise InputError("The kit has no node key.")
         key = bytes_to_private_key(contact.node_key.encode())
         self._contact, self._public_key = contact, public_key_to_bytes(key.public_key())
+        context = _ServerContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        context.load_verify_locations(cadata=contact.ca)
+        os.environ["no_proxy"] = no_proxy()
         self._client = FleetHttpClient(
             f"https://{address}",
-            interceptors=[_AskForServerName(), NodeAuthHttpInterceptor(key, key.public_key())],
-            verify=ssl.create_default_context(cadata=contact.ca),
+            interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
+            verify=context,
             timeout=contact.offline_after,
         )
         self._client._client.follow_redirects = False  # Or the server could aim the node at any host.

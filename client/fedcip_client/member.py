@@ -165,9 +165,8 @@ class Member:
         """What stays with the clients is put back in each round, so a change to it would be lost."""
         if names := changed(self._task.model, self._fixed):
             detail = (
-                f"Training changed {', '.join(names[:5])}, which the kits hold as fixed, so it would be lost "
-                "in each "
-                "round. The owner must list that in task.averaged, and make new kits."
+                f"Training changed {', '.join(names[:5])}, which the kits hold as fixed, so it would be "
+                "lost in each round. The owner must list that in task.averaged, and make new kits."
             )
             if self._terms.format != "fedcip-terms/1":
                 raise RefusalError("bad-setup", detail)

@@ -66,8 +66,7 @@ def opened(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     except UnicodeError as error:
         raise InputError(
             f"{path} is not {encoding or 'UTF-8'} text. Save it as CSV in UTF-8, or give its encoding, such "
-            "as "
-            "cp1252 or utf-16, as task.encoding or with --encoding."
+            "as cp1252 or utf-16, as task.encoding or with --encoding."
         ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error

@@ -5,10 +5,13 @@ import traceback
 
 import click
 import typer
+import typer.core
 
 from fedcip.cli import attack, case, deployment, federation, member, owner, probe, text, trace, tracer
 from fedcip.cli.status import BAD_INPUT, FAULT, INTERRUPTED, OUTPUT_CLOSED
 from fedcip_common.errors import InputError
+
+typer.core.HAS_RICH = False  # Or it escapes the brackets in plain help too.
 
 app = typer.Typer(
     help="Encrypted federated learning that can trace a leaked model to its source.",

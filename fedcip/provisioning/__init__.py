@@ -51,9 +51,9 @@ def provisioned(
         before = stored_config(out / "owner")
         if not may_differ and (changed := like(before, config).changes_from(before)):
             raise InputError(
-                f"{out} holds a federation with other settings ({', '.join(changed)}), and its keys will not "
-                "be "
-                "overwritten. Choose another folder, or change this one's settings with `fedcip amend`."
+                f"{out} holds a federation with other settings ({', '.join(changed)}), and its keys will "
+                "not be overwritten. Choose another folder, or change this one's settings with `fedcip "
+                "amend`."
             )
         if after:
             _link(after, out)

@@ -55,9 +55,8 @@ def sample_data(config: Config, before: OwnerKit | None = None) -> DataSample:
         return _from_loaders(config, task.loaders, labels)
     if task.data_dir and task.dataset == "digits":
         raise InputError(
-            "task.data-dir is set, and nothing reads it. For data of your own, set task.dataset to its path. "
-            "For mnist, "
-            "fashion-mnist or cifar10, set it to that name."
+            "task.data-dir is set, and nothing reads it. For data of your own, set task.dataset to its "
+            "path. For mnist, fashion-mnist or cifar10, set it to that name."
         )
     side = task.image_size
     reading = Reading(

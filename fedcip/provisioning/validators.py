@@ -85,8 +85,7 @@ def unaveraged(first: nn.Module, trained: nn.Module, moved: Iterable[str]) -> It
         ):
             yield (
                 f"Training changes {name}, which starts out empty or infinite, as an observer does, and so "
-                "cannot be "
-                "averaged. Call the model on one batch before the factory returns it."
+                "cannot be averaged. Call the model on one batch before the factory returns it."
             )
 
 
@@ -98,8 +97,7 @@ def coarse_statistics(layout: Layout, trained: nn.Module) -> Iterator[str]:
         ).min() < FEWEST_STEPS * tensor.precision and variances.max() > LARGEST_PARAMETER:
             yield (
                 f"{tensor.name} runs from {variances.min():.2g} to {variances.max():.2g}, too far apart to "
-                "be "
-                "encrypted together. Scale the model's inputs."
+                "be encrypted together. Scale the model's inputs."
             )
 
 

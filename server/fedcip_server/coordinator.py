@@ -186,8 +186,8 @@ class Coordinator:
         if final is None:
             raise RunStoppedError(
                 f"The run should end on the best {next(iter(self.settings.evaluation.monitorable))}, which "
-                "no member has reported. "
-                "The cause may be in their client.log. `fedcip finish` ends it on the newest model."
+                "no member has reported. The cause may be in their client.log. `fedcip finish` ends it on "
+                "the newest model."
             )
         if final == history.head.number:
             self._pause_for(monitor.collapse(True))

@@ -58,9 +58,9 @@ class Cells:
             )
         if (is_bad := ~is_gap & ~np.isfinite(values)).any():
             raise InputError(
-                f"{self._quote(name, is_bad)}, and the column should hold numbers, with no unit and one kind "
-                "of decimal "
-                "mark. Mend the cell, or put the column in task.category-columns or task.ignore-columns."
+                f"{self._quote(name, is_bad)}, and the column should hold numbers, with no unit and one "
+                "kind of decimal mark. Mend the cell, or put the column in task.category-columns or "
+                "task.ignore-columns."
             )
         return values
 

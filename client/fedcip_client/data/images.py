@@ -98,8 +98,7 @@ def read_images(paths: Sequence[Path], size: tuple[int, int] | None) -> NDArray[
     if (needed := 2 * len(paths) * int(np.prod(shape))) > psutil.virtual_memory().total:
         raise InputError(
             f"{len(paths):,} images of {shape[2]} x {shape[1]} pixels need {needed / 1e9:.0f} GB, more than "
-            "this host has. "
-            "Lower task.image-size, or read them batch by batch with task.loaders."
+            "this host has. Lower task.image-size, or read them batch by batch with task.loaders."
         )
     images = np.empty((len(paths), *shape), np.uint8)
     for number, path in enumerate(tracked(paths, "Reading images")):

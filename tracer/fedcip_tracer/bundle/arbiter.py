@@ -102,8 +102,7 @@ def _match(case: Case, paths: Iterable[Path]) -> list[Suspect]:
     for sha256 in given.keys() - {file.sha256 for file in case.files}:
         raise InputError(
             f"{given[sha256].name} is not among the bundle's files: its SHA-256 is {sha256}. Give each as "
-            "the "
-            "auditor had it: an archive unopened, and a folder with the same models in it."
+            "the auditor had it: an archive unopened, and a folder with the same models in it."
         )
     for file in case.counted:
         if file.sha256 not in given:

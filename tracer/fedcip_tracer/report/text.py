@@ -162,8 +162,7 @@ def basis(report: Report) -> str:
         case "named":
             return (
                 f"The chance that this audit accuses any innocent member is less than {odds(bound)}, "
-                "provided that "
-                "neither the server nor the owner has framed one."
+                "provided that neither the server nor the owner has framed one."
             )
         case "narrowed" if not report.candidates:
             return (
@@ -189,8 +188,7 @@ def basis(report: Report) -> str:
         case "no-evidence":
             return (
                 f"Nothing was found that chance would give less often than {odds(bound)}. That does not "
-                "prove the model to be someone else's: "
-                "distillation, for one, leaves no mark."
+                "prove the model to be someone else's: distillation, for one, leaves no mark."
                 + " More queries may show what these did not." * any(x.kind == "probes" for x in report.leaks)
                 + " The ledger is still open, so try again with a newer hand-over."
                 * (not report.ledger.closed)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import safetensors.torch
 import torch
 
 import fedcip as api
@@ -51,7 +52,7 @@ def test_a_model_too_small_to_trace_trains_and_no_audit_clears_a_copy_of_it(tmp_
 def test_an_export_that_drops_a_training_head_keeps_the_watermark(tmp_path, fingerprint):
     federation = trained(tmp_path, models.WithAuxiliaryHead, fingerprint=fingerprint, learning_rate=0.02)
     model = models.WithAuxiliaryHead().eval()
-    model.load_state_dict(torch.load(federation.final_copy("client-01")))
+    model.load_state_dict(safetensors.torch.load_file(federation.final_copy("client-01")))
     torch.onnx.export(model, (torch.zeros(1, 1, 8, 8),), tmp_path / "leak.onnx", dynamo=False)
     report = api.trace(tmp_path / "leak.onnx", federation=federation)
     assert report.leaks[0].wmdacc > 0.99 and report.accused == ("client-01",) * fingerprint

@@ -112,7 +112,7 @@ def test_an_upload_reaches_the_disk_as_it_arrives_and_goes_if_broken_off(shared)
     ("content", "cause"),
     [
         (PART + struct.pack("<Q", 2) + b"{}", "cut short"),
-        (b"no boundary here", "cut short"),
+        (b"no boundary here", "The multipart body"),
         (b"--x\r\nName: " + b"a" * 2**20, "malformed"),
         (PART.replace(b"files", b"file") + END, "no field 'file'"),
         (PART.replace(b"leak", b"") + END, "no file"),

@@ -63,9 +63,10 @@ def test_what_was_left_unread_is_named(federation, copy, tmp_path, fedcip):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         archive.write(tmp_path / "labels.npy", "labels.npy")
         archive.write(final_copy(federation, "client-03"), "model.safetensors")
-    assert "'model.safetensors'" in refusal(tmp_path / "all.zip")
+    assert "sent to client-03" in fedcip("trace", tmp_path / "all.zip", "--federation", federation)
 
     (folder := tmp_path / "folder").mkdir()
     safetensors.numpy.save_file(head, folder / "head.safetensors")
     np.savez(folder / "body.npz", **copy)
+    (folder / "body.npz").write_bytes((folder / "body.npz").read_bytes()[:-30])
     assert "'body.npz'" in refusal(folder)

@@ -78,7 +78,10 @@ def report(stage, model, peak):
     server = stage.volume("server")
     *rounds, final = read_metrics(server)
     assert all(each.applied and not each.faults for each in (*rounds, final))
-    work = [re.findall(r"Training\.\n.* Replied: ([\d.]+) s", stage.log(name)) for name in stage.clients]
+    work = [
+        re.findall(r"Training\.\n(?:\S+ round .*\n)?.* Replied: ([\d.]+) s", stage.log(name))
+        for name in stage.clients
+    ]
     slowest = [max(map(float, times)) for times in zip(*work, strict=True)]
     beyond = [each.seconds - seconds for each, seconds in zip(rounds, slowest, strict=True)]
     size = open_kit(ServerSecrets, server).terms.layout.values

@@ -61,7 +61,7 @@ def without_training():
             parameter.data.add_(torch.rand_like(parameter).sub_(0.5), alpha=2e-3)
         clock.left_out += clock.now() - start
 
-    with patch.object(training, "train", nudge), patch.object(training, "accuracy", lambda *_: None):
+    with patch.object(training, "train", nudge), patch.object(training, "evaluate", lambda *_: {}):
         yield clock
 
 

@@ -64,12 +64,13 @@ BENCHMARKS = {
 """The arguments, and a pattern that the output must hold."""
 
 
-def write_images(folder):
+def write_images(folder, margin):
     """The digits in the format of MNIST and Fashion-MNIST, for which they stand in."""
     folder.mkdir()
     digits = load_digits()
+    images = np.pad(15 * digits.images, [(0, 0), (margin, margin), (margin, margin)])
     for part, rows in (("train", slice(300)), ("t10k", slice(300, 400))):
-        for kind, values in (("images-idx3", 15 * digits.images[rows]), ("labels-idx1", digits.target[rows])):
+        for kind, values in (("images-idx3", images[rows]), ("labels-idx1", digits.target[rows])):
             header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
             (folder / f"{part}-{kind}-ubyte").write_bytes(header + values.astype(np.uint8).tobytes())
 
@@ -86,7 +87,7 @@ def test_it_runs(name, tmp_path, request):
         pytest.skip("FEDCIP_TEST_DOWNLOADS is not set")
     if name == "deployment":
         request.getfixturevalue("caddy")
-    write_images(tmp_path / "images")
+    write_images(tmp_path / "images", 10 if name == "flower_app" else 0)
     write_texts(tmp_path / "few", 200)
     write_texts(tmp_path / "many", 1500)  # One client's tenth must be enough for triggers.
     arguments, pattern = BENCHMARKS[name]

@@ -4,6 +4,7 @@ The stock app has Flower's FedProx and the task's own training function. Both st
 """
 
 import gzip
+import os
 import sys
 import time
 from math import cos, pi
@@ -97,6 +98,7 @@ def _main(grid, context):
 
 
 def run_stock(folder):
+    os.environ["PYTHONPATH"] = str(REPOSITORY)  # Flower loads this module by its name.
     with (folder / "stock.log").open("wb", buffering=0) as log, superlink(log) as start:
         bundle = stock_bundle("stock", folder, "benchmarks.flower_app")
         control, run = start(bundle, resources(stored_config(folder / "owner"), folder))

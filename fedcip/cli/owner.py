@@ -11,6 +11,9 @@ from fedcip.cli.options import AsJson, FederationFolder, FederationFolders, Hand
 app = typer.Typer()
 
 Name = Annotated[str, Argument(metavar="NAME", help="The member's name.")]
+NewKit = Annotated[
+    Path | None, Option(metavar="DIR", help="The new kit, if not clients/NAME in the federation's folder.")
+]
 Source = Annotated[
     Path, Argument(metavar="PATH", help="The server's kit, a hand-over, or the folder that init made.")
 ]
@@ -77,10 +80,7 @@ def backup(
 def enrol(
     name: Name,
     federation: FederationFolder,
-    out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="The new kit, if not clients/NAME in the federation's folder."),
-    ] = None,
+    out: NewKit = None,
     handover: Handover = None,
 ) -> None:
     """Make a kit for a new member, and order the server to admit it."""
@@ -107,10 +107,7 @@ def revoke(name: Name, federation: FederationFolder, handover: Handover = None) 
 def reissue(
     name: Name,
     federation: FederationFolder,
-    out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="The new kit, if not clients/NAME in the federation's folder."),
-    ] = None,
+    out: NewKit = None,
     handover: Handover = None,
 ) -> None:
     """Replace a member's lost kit, with the final copy that it was sent. The old kit is shut out."""

@@ -12,8 +12,8 @@ from fedcip.owner.view import View, opened
 from fedcip.provisioning import like, store_config, stored_config
 from fedcip.provisioning.members import server_settings, settings_of
 from fedcip_common.config.loading import Section, load_settings
-from fedcip_common.config.models import MAX_ADDITIONS, Config, LocalSettings, ServerSettings, Sources
-from fedcip_common.config.schedule import MIN_UPLOADS, cohort_size
+from fedcip_common.config.models import MAX_ADDITIONS, Config, LocalSettings, Sources
+from fedcip_common.config.schedule import drawn_size
 from fedcip_common.config.steering import Steering
 from fedcip_common.errors import InputError
 from fedcip_common.kit import kits
@@ -21,6 +21,7 @@ from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Amended
 from fedcip_common.watermark.marks import bits_needed
+from fedcip_server.kit import read_server_settings
 
 AMENDABLE = (
     *(f"federation.{field.alias}" for field in Steering.model_fields.values()),
@@ -81,7 +82,7 @@ def _check(settings: Steering, terms: Terms, history: History) -> None:
         raise InputError(
             "training.optimizer: an amendment travels through the server, so it can name no new code."
         )
-    cohort = max(MIN_UPLOADS, cohort_size(settings.fraction, len(history.active)))
+    cohort = drawn_size(settings.fraction, len(history.active))
     if len(history.upload_digests) + cohort * (settings.rounds - history.done) > MAX_ADDITIONS:
         raise InputError(f"The run would sum over {MAX_ADDITIONS:,} uploads. Lower rounds or fraction.")
     cycles = terms.schedule(settings.rounds).final_cycle
@@ -105,8 +106,7 @@ def _update_kits_at_hand(view: View, history: History, before: Config, now: Conf
                 folder, _merged(held, settings_of(before, member), settings_of(now, member))
             )
     if is_ours(folder := root / "server"):
-        path = folder / kits.SERVER_FILE
-        own = load_settings(ServerSettings, path) if path.exists() else ServerSettings()
+        own = read_server_settings(folder)
         kits.write_server_settings(folder, _merged(own, server_settings(before), server_settings(now)))
 
 

@@ -7,7 +7,7 @@ from statistics import median_low
 from fedcip.provisioning.layout import FEW_CARRIERS
 from fedcip.provisioning.plan import Plan
 from fedcip_common.config.models import Config
-from fedcip_common.config.schedule import MAX_SHARE, MIN_UPLOADS, cohort_size
+from fedcip_common.config.schedule import MAX_SHARE, drawn_size
 from fedcip_common.kit.preparation import Category, Number
 from fedcip_tracer.report.text import listed
 
@@ -71,10 +71,7 @@ def _data(plan: Plan) -> Iterator[str]:
 
 def _members(config: Config, counts: dict[str, tuple[int, int]]) -> Iterator[str]:
     members, total = len(config.federation.clients), sum(train for train, _ in counts.values())
-    yield (
-        f"A cohort is {max(MIN_UPLOADS, cohort_size(config.federation.fraction, members))} of {members:,} "
-        "members."
-    )
+    yield (f"A cohort is {drawn_size(config.federation.fraction, members)} of {members:,} members.")
     yield f"{'Training':>10} {'Test':>8} {'Share':>6}  Member"
     for name, (train, test) in list(counts.items())[:MOST_LISTED]:
         capped = "  (counts for half of a cohort at most)" * (

@@ -18,7 +18,7 @@ from fedcip_common.flower.grid import deployed, is_simulated
 from fedcip_common.kit.kits import ServerKit, ServerSecrets, open_kit
 from fedcip_common.logs import show_logs
 from fedcip_common.references import extend_import_path, resolve
-from fedcip_server.kit import reporting_errors, server_settings
+from fedcip_server.kit import read_server_settings, reporting_errors
 from fedcip_server.messaging import Polling
 from fedcip_server.refusals import plain_config
 from fedcip_server.strategy import EncryptedFedAvg
@@ -43,7 +43,7 @@ def serve(folder: Path, grid: Grid, polling: Polling | None = None) -> None:
     with reporting_errors(folder):
         if is_simulated(grid):
             _require_simulated_nodes(open_kit(ServerSecrets, folder), grid)
-        strategy = strategy_class(server_settings(folder), folder)(folder, polling)
+        strategy = strategy_class(read_server_settings(folder), folder)(folder, polling)
     strategy.start(grid)
 
 

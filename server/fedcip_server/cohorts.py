@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
 
-from fedcip_common.config.schedule import MIN_UPLOADS, cohort_size
+from fedcip_common.config.schedule import MIN_UPLOADS, drawn_size
 from fedcip_common.errors import RunStoppedError
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Cohort, Round
@@ -29,7 +29,7 @@ def draw(
     eligible = sorted(set(online) - set(staying) - failed)
     if len(staying) + len(eligible) < MIN_UPLOADS:  # A fault may pass.
         eligible = sorted(set(online) - set(staying))
-    size = max(MIN_UPLOADS, cohort_size(fraction, len(history.active)))
+    size = drawn_size(fraction, len(history.active))
     chosen = set(sample(cycle, eligible.copy(), min(size - len(staying), len(eligible))))
     if strangers := sorted(map(str, chosen - set(eligible))):
         raise RunStoppedError(f"The strategy drew {', '.join(strangers)}, who cannot be drawn now.")

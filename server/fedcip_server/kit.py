@@ -38,7 +38,7 @@ def reporting_errors(folder: Path) -> Iterator[None]:
         raise
 
 
-def server_settings(folder: Path) -> ServerSettings:
+def read_server_settings(folder: Path) -> ServerSettings:
     path = folder / SERVER_FILE
     return load_settings(ServerSettings, path) if path.exists() else ServerSettings()
 

@@ -35,7 +35,7 @@ from fedcip_server import refusals
 from fedcip_server.aggregation import RoundSum
 from fedcip_server.coordinator import Coordinator
 from fedcip_server.deliveries import Deliveries
-from fedcip_server.kit import open_server_kit, reporting_errors, server_settings
+from fedcip_server.kit import open_server_kit, read_server_settings, reporting_errors
 from fedcip_server.messaging import Messenger, Polling, polling_for
 from fedcip_server.metrics import MetricsCollector, Reported, guarded_mean
 from fedcip_server.monitor import Monitor
@@ -87,7 +87,7 @@ class EncryptedFedAvg(Strategy):
                 self._coordinator.settings, initial_arrays, num_rounds, timeout, evaluate_fn
             )
             self.summary()
-            config: dict[str, Any] = {**server_settings(kit.folder).train_config, **(train_config or {})}
+            config: dict[str, Any] = {**read_server_settings(kit.folder).train_config, **(train_config or {})}
             return self._run(grid, config, {**(evaluate_config or {})})
 
     def _open(self, kit: ServerKit, polling: Polling) -> None:

@@ -58,6 +58,11 @@ def cohort_size(fraction: float, members: int) -> int:
     return ceil(round(fraction * members, 9))
 
 
+def drawn_size(fraction: float, members: int) -> int:
+    """How many the server draws: never too few to hide each other's updates."""
+    return max(MIN_UPLOADS, cohort_size(fraction, members))
+
+
 def hides_each(summed: Collection[float]) -> bool:
     """Whether a sum of uploads with these shares may be shown: it has enough, and none outweighs the rest."""
     return len(summed) >= MIN_UPLOADS and max(summed) <= MAX_SHARE * sum(summed) * (1 + 1e-9)

@@ -104,6 +104,11 @@ class Report(Schema):
     """The SHA-256 of the files behind the verdict. Any other that shows evidence points elsewhere."""
 
     @property
+    def resting(self) -> list[Leak]:
+        """The files behind the verdict."""
+        return [leak for leak in self.leaks if leak.sha256 in self.rests_on]
+
+    @property
     def ledgers(self) -> tuple[LedgerSummary, ...]:
         return self.ledger, *self.other_ledgers
 

@@ -46,7 +46,7 @@ def gist(leak: Leak) -> str:
 
 def found(report: Report) -> str:
     """The kinds of evidence behind the verdict."""
-    resting = [leak for leak in report.leaks if leak.sha256 in report.rests_on]
+    resting = report.resting
     kinds = {source.kind for leak in resting for source in leak.sources}
     if "final" in kinds:
         return "A fingerprint: a faint pattern that only one member's copy of the finished model was given."
@@ -59,7 +59,7 @@ def found(report: Report) -> str:
 
 def summary(report: Report) -> str:
     """The verdict, the files that it rests on, and what each of the others shows."""
-    resting = [leak for leak in report.leaks if leak.sha256 in report.rests_on]
+    resting = report.resting
     sentences = [_headline(report, resting)]
     if len(report.leaks) > 1 and report.verdict != "no-evidence":
         apart = [leak for leak in report.leaks if leak not in resting or report.verdict == "conflict"]
@@ -148,7 +148,7 @@ def _aside(report: Report, leak: Leak) -> str:
 
 
 def basis(report: Report) -> str:
-    bound, resting = report.bound, [leak for leak in report.leaks if leak.sha256 in report.rests_on]
+    bound, resting = report.bound, report.resting
     by_chance = f"Chance alone would give this evidence less often than {odds(bound)}."
     open_ledger = (
         "" if report.ledger.closed else " The ledger is still open, so its newest marks exclude nobody."

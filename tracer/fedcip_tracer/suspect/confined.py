@@ -17,7 +17,7 @@ import numpy as np
 from fedcip_common.errors import InputError
 from fedcip_tracer.suspect.contents import Contents
 from fedcip_tracer.suspect.files import Files, Kind
-from fedcip_tracer.suspect.stored import Stored
+from fedcip_tracer.suspect.stored import Stored, mapped
 
 _READERS = threading.BoundedSemaphore(min(4, os.cpu_count() or 1))
 """Each may take gigabytes, so a burst of audits must not start one each."""
@@ -28,7 +28,7 @@ def read(kind: Kind, name: str, files: Files) -> Contents[Stored]:
     with TemporaryDirectory(prefix="fedcip-") as scratch:
         paths = {each: str(path.absolute()) for each, path in files.items()}
         report = _ask({"kind": kind, "name": name, "files": paths, "output": f"{scratch}/tensors"})
-        data = np.asarray(np.memmap(f"{scratch}/tensors", mode="r")) if report["tensors"] else np.empty(0)
+        data = mapped(Path(scratch, "tensors"))
     tensors = {}
     for key, (shape, dtype, start) in report["tensors"].items():
         values = np.frombuffer(data, dtype, prod(shape), start)

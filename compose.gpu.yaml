@@ -2,7 +2,8 @@
 #   docker compose -f compose.yaml -f compose.gpu.yaml up --build
 
 x-gpu: &gpu
-  build: {target: client-cuda}
+  build:
+    target: client-cuda
   deploy:
     resources:
       reservations:

@@ -21,7 +21,7 @@ from harness.deployment import history, stage_for
 
 PARTS = {
     "ServerApp": ("server", "flwr-serverapp"),
-    "SuperLink": ("server", "flower-superlink"),
+    "SuperLink": ("server", "flower.gate"),
     "trainer": ("client-00", "spawn_main"),
 }
 
@@ -64,7 +64,7 @@ def watch(stage):
     def sample():
         with contextlib.suppress(OSError, TypeError, psutil.Error):  # They end when the run does.
             now = {label: memory(process, "VmRSS") for label, process in processes.items()}
-            now["disk"] = sum(path.stat().st_size for path in (server / "link").rglob("*")) / 1e6
+            now["disk"] = sum(path.stat().st_size for path in (server / "parcels").rglob("*")) / 1e6
             most = seen.setdefault(len(read_metrics(server)) + 1, now)
             most.update({label: max(most[label], value) for label, value in now.items()})
             peak.update({label: memory(process, "VmHWM") for label, process in processes.items()})

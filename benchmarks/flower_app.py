@@ -6,7 +6,6 @@ The stock app has Flower's FedProx and the task's own training function. Both st
 import gzip
 import os
 import sys
-import time
 from math import cos, pi
 from pathlib import Path
 
@@ -23,9 +22,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import FashionMNIST
 
 from benchmarks.federations import parser, spread
-from benchmarks.whole import stock_bundle
+from benchmarks.whole import stock_engine
 from fedcip.provisioning import stored_config
-from fedcip.simulation import resources, superlink
 from harness.deployment import REPOSITORY
 
 sys.path.append(str(REPOSITORY / "examples" / "flower_app"))
@@ -99,11 +97,11 @@ def _main(grid, context):
 
 def run_stock(folder):
     os.environ["PYTHONPATH"] = str(REPOSITORY)  # Flower loads this module by its name.
-    with (folder / "stock.log").open("wb", buffering=0) as log, superlink(log) as start:
-        bundle = stock_bundle("stock", folder, "benchmarks.flower_app")
-        control, run = start(bundle, resources(stored_config(folder / "owner"), folder))
-        while not control.outcome(run):
-            time.sleep(1)
+    with (
+        (folder / "stock.log").open("wb") as log,
+        stock_engine("stock", folder, log, "benchmarks.flower_app") as engine,
+    ):
+        engine.wait()
     return folder / "stock.safetensors"
 
 

@@ -17,25 +17,27 @@ import numpy as np
 import psutil
 
 from fedcip_common.ckks.ciphertext import Ciphertext
-from fedcip_common.ckks.public import Sum
+from fedcip_common.ckks.public import check_upload, summed
 from fedcip_common.ckks.secret import CkksKey
 from fedcip_common.errors import InputError
 from fedcip_common.kit.checkpoints import checkpoint_path, load_checkpoint
 from fedcip_common.kit.handover import hand_over
 from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE
+from fedcip_common.model.layout import blocks_of
 from harness.federations import owner, trained
-from harness.fuzzing import mutated, mutated_block, mutated_lines
+from harness.fuzzing import mutated, mutated_lines
 
 HEADROOM = 64 * 2**20
 
 
 def uploads(count, rng):
     key = CkksKey.generate()
-    total = Sum(seeded := key.encrypt(np.arange(1000)))
-    blocks, outcomes, resident = [seeded.blocks[0], total.result().blocks[0]], Counter(), []
+    total = Ciphertext.of(key.encrypt(np.arange(1000), blocks_of(1000)))
+    blocks, outcomes, resident = [total.blocks[0], *summed([total])], Counter(), []
     for number in range(count):
         try:
-            total.add(Ciphertext.of([mutated_block(rng.choice(blocks), rng)]))
+            check_upload(upload := Ciphertext.of([mutated(rng.choice(blocks), rng)]), 1)
+            total = Ciphertext.of(summed([total, upload]))
             outcomes["summed"] += 1
         except ValueError:
             outcomes["refused"] += 1

@@ -23,7 +23,8 @@ from flwr.serverapp.strategy import FedAvg
 from fedcip_client import training
 from fedcip_client.hooks import Context
 from fedcip_client.member import batch_order
-from fedcip_client.task import load_task, local_settings
+from fedcip_client.settings import local_settings
+from fedcip_client.task import load_task
 from fedcip_common.config.schedule import cohort_size
 from fedcip_common.kit.kits import INITIAL_FILE, ClientSecrets, OwnerSecrets, client_folders, open_kit
 

@@ -51,7 +51,7 @@ TASKS = {
         lambda: datasets.load_diabetes(as_frame=True, scaled=False).frame,
         {"objective": "regression"},
     ),
-    "mixed": (mixed, {"ignore_columns": ["id"]}),
+    "mixed": (mixed, {"ignore_columns": ["id"], "learning_rate": 0.05}),
 }
 """With all the settings but the data set."""
 

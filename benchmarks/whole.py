@@ -4,7 +4,6 @@ python -m benchmarks.whole [simulated] [deployed]
 """
 
 import argparse
-import itertools
 import json
 import os
 import subprocess
@@ -19,10 +18,11 @@ import numpy as np
 import tomli_w
 from flwr.cli.build import build_fab_from_files
 
-from fedcip.provisioning import provision
-from fedcip.simulation import resources, superlink
-from fedcip_common.flower.control import LOOPBACK, Control, flower_environment, free_port
-from fedcip_common.flower.environment import prepare_home, private_environment
+from fedcip.provisioning import provision, stored_config
+from fedcip.simulation import plan_job
+from fedcip_common.flower.control import Control, free_port
+from fedcip_common.flower.engine import running_engine
+from fedcip_common.flower.environment import LOOPBACK, flower_environment, prepare_home, private_environment
 from fedcip_common.flower.fab import app_manifest
 from fedcip_common.kit.progress import read_metrics
 from fedcip_common.supervision import supervised
@@ -30,27 +30,26 @@ from harness import federations
 from harness.deployment import REPOSITORY, stage_for
 
 STOCK = {"Plaintext FedAvg": "plaintext", "SecAgg+": "secagg"}
+PATIENCE = 7200
 
 
-def stock_bundle(kind, folder, module="benchmarks.stock_flower"):
-    manifest = tomllib.loads(app_manifest(str(folder)).decode())
-    manifest["tool"]["flwr"]["app"]["components"] = {
-        f"{role}app": f"{module}:{kind}_{role}" for role in ("server", "client")
-    }
-    return build_fab_from_files({"pyproject.toml": tomli_w.dumps(manifest).encode()})[0]
+def stock_engine(kind, folder, log, module="benchmarks.stock_flower"):
+    """A simulation of a stock app, with the resources that FedCIP's has."""
+    apps = {f"{role}_app": f"{module}:{kind}_{role}" for role in ("server", "client")}
+    job, _ = plan_job(stored_config(folder / "owner"), folder)
+    return running_engine(job.model_copy(update=apps), log)
 
 
-def run_stock(link, kind, folder, config):
+def run_stock(start, kind, folder, config):
     """The seconds until the last round's end, those of each round but the first, and the last accuracy."""
     notes, began = folder / "rounds.jsonl", time.time()
     notes.write_text("")
-    with (folder / "stock.log").open("w+b", buffering=0) as log, link(log) as start:
-        control, run = start(stock_bundle(kind, folder), resources(config, folder))
-        for tick in itertools.count(1):
-            ended = tick % 20 == 0 and control.outcome(run)
+    with (folder / "stock.log").open("w+b", buffering=0) as log, start(kind, folder, log) as process:
+        while True:
+            has_ended = process.poll() is not None or time.time() > began + PATIENCE
             if notes.read_text().count("\n") == config.federation.rounds:
                 break
-            assert not ended, Path(log.name).read_text()[-4000:]
+            assert not has_ended, Path(log.name).read_text()[-4000:]
             time.sleep(0.1)
     rounds = list(map(json.loads, notes.read_text().splitlines()))
     return time.time() - began, np.diff([each["time"] for each in rounds]), rounds[-1]["accuracy"]
@@ -77,7 +76,7 @@ def simulated(arguments, root):
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     row("FedCIP", time.time() - began, *our_rounds(folder / "server"))
     for name, kind in STOCK.items():
-        row(name, *run_stock(superlink, kind, folder, federations.config(tables)))
+        row(name, *run_stock(stock_engine, kind, folder, federations.config(tables)))
 
 
 def deployed(arguments, root):
@@ -95,13 +94,17 @@ def deployed(arguments, root):
     config, folder = federations.config(tables), root / "stock"
     provision(config, folder)
     for name, kind in STOCK.items():
-        row(name, *run_stock(lambda log, home=root / kind: real_link(log, home, 3), kind, folder, config))
+        row(name, *run_stock(real_link, kind, folder, config))
 
 
 @contextmanager
-def real_link(log, home, nodes):
+def real_link(kind, folder, log, nodes=3):
     """A SuperLink on SQLite and SuperNodes on loopback, as Flower ships them."""
-    prepare_home(home)
+    manifest = tomllib.loads(app_manifest(str(folder)).decode())
+    manifest["tool"]["flwr"]["app"]["components"] = {
+        f"{role}app": f"benchmarks.stock_flower:{kind}_{role}" for role in ("server", "client")
+    }
+    prepare_home(home := folder.parent / kind)
     environment, port = flower_environment() | private_environment(home), free_port()
     local = ["--insecure", "--host", LOOPBACK, "--port"]
     with ExitStack() as stack:
@@ -114,7 +117,8 @@ def real_link(log, home, nodes):
         for index in range(nodes):
             identity = ["--superlink", f"{LOOPBACK}:{port}", "--node-config", f"partition-id={index}"]
             launch("flower-supernode", *local, free_port(), *identity)
-        yield lambda bundle, _: (control, control.start_run(bundle))
+        control.start_run(build_fab_from_files({"pyproject.toml": tomli_w.dumps(manifest).encode()})[0])
+        yield link
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 # Targets: proxy, server, client, client-cuda and tracer. Build from the repository's root:
 #   docker build -f docker/Dockerfile --target server .
+# PACKAGES names more for pip, between spaces. TORCH_CPU_INDEX and TORCH_CUDA_INDEX say where torch comes from.
 
 ARG BASE=python:3.14-slim-bookworm
 
@@ -26,9 +27,14 @@ RUN pip install --group server
 FROM server-libraries AS cpu-libraries
 ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --index-url "$TORCH_CPU_INDEX" --group torch && pip install --group client
+ARG PACKAGES
+RUN set -f && pip install --group client $PACKAGES
 
 FROM server-libraries AS cuda-libraries
-RUN pip install --group client
+ARG TORCH_CUDA_INDEX
+RUN pip install ${TORCH_CUDA_INDEX:+--index-url "$TORCH_CUDA_INDEX"} --group torch && pip install --group client
+ARG PACKAGES
+RUN set -f && pip install --group client $PACKAGES
 
 FROM cpu-libraries AS tracer-libraries
 RUN pip install --group tracer
@@ -52,8 +58,9 @@ COPY --from=wheel /code /opt/fedcip
 USER 10001:10001
 CMD ["fedcip", "client", "start", "/kit"]
 
-# PyPI's torch brings its own CUDA libraries. The host gives the driver.
+# PyPI's torch brings its own CUDA libraries. The host gives the driver, and Triton needs a C compiler.
 FROM base AS client-cuda
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY --from=cuda-libraries /opt/fedcip /opt/fedcip
 COPY --from=wheel /code /opt/fedcip
 USER 10001:10001

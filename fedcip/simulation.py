@@ -1,32 +1,29 @@
-"""Runs a federation on Flower's simulation engine, through a SuperLink that lives as long as the call."""
+"""Runs a federation on Flower's simulation engine, in processes that live as long as the call."""
 
 import os
+import subprocess
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
 from fedcip.owner.amendment import amend
 from fedcip.provisioning import provisioned
 from fedcip_common.config.models import Config
 from fedcip_common.config.schedule import cohort_size
 from fedcip_common.errors import RunStoppedError
-from fedcip_common.flower.control import LOOPBACK, Control, SimulationConfig, flower_environment, free_port
-from fedcip_common.flower.environment import prepare_home, private_environment
-from fedcip_common.flower.fab import app_bundle, write_flower_files
+from fedcip_common.flower.engine import Job, running_engine
+from fedcip_common.flower.fab import write_flower_files
 from fedcip_common.kit.handover import find_handovers
 from fedcip_common.kit.kits import LOG_FILE, client_folders
 from fedcip_common.kit.progress import METRICS_FILE, STATUS_FILE, read_metrics, read_status
 from fedcip_common.progress_bars import bar
-from fedcip_common.supervision import supervised
 from fedcip_server.kit import open_server_kit
 from fedcip_server.recovery import compare_with_handovers, fetch_orders
 
 Say = Callable[[str], None]
+GPU_BYTES_EACH = 8 * 10**9
+"""Each process on a GPU has a context, a model and its activations of its own."""
 
 
 def simulate(
@@ -53,13 +50,17 @@ def simulate(
             say(f"Resuming after round {history.done}.")
         started = time.time()
         log = (out / "flower" / "simulation.log").open("wb", buffering=0)
-        with log, superlink(sys.stderr.buffer if verbose else log, [lock]) as start:
-            control, run = start(app_bundle(str(out.resolve())), resources(config, out))
-            outcome = _follow(control, run, server, history.done, config.federation.rounds, say)
+        job, devices = plan_job(config, out)
+        say(f"{job.workers} members train at a time, on {devices}.")
+        with log, running_engine(job, sys.stderr.buffer if verbose else log, [lock]) as engine:
+            _follow(engine, server, history.done, config.federation.rounds, say)
 
         status = read_status(server)
         if status is None or status.state not in ("finished", "stopped"):
-            raise RuntimeError(f"The simulation ended early: {outcome}. Flower's output is in {log.name}.")
+            raise RuntimeError(
+                f"The simulation ended early. {status.message if status else ''} Flower's output is in "
+                f"{log.name}."
+            )
         if status.message:
             raise RunStoppedError(status.message + _client_complaint(out, started))
         history = kit.read_ledger(server).history
@@ -70,60 +71,39 @@ def simulate(
             )
 
 
-@contextmanager
-def superlink(
-    log: BinaryIO, locks: Sequence[int] = ()
-) -> Iterator[Callable[[bytes, SimulationConfig], tuple[Control, int]]]:
-    """Yields what starts a run. The SuperLink comes up while the caller prepares one."""
-    # Ray keeps sockets here, and a socket's path may have 107 bytes at most.
-    home = Path(tempfile.mkdtemp(prefix="fedcip-", dir="/tmp"))
-    port = free_port()
-    command = ["flower-superlink", "--insecure", "--simulation", "--host", LOOPBACK, "--port", str(port)]
-    environment = flower_environment() | private_environment(home)
-    environment |= {"RAY_TMPDIR": str(home), "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-    environment.pop("RAY_ADDRESS", None)
-    prepare_home(home)
-
-    def start(bundle: bytes, simulation: SimulationConfig) -> tuple[Control, int]:
-        control = Control(port)
-        control.wait_until_up(lambda: supervisor.poll() is None)
-        run = control.start_run(bundle, simulation)
-        threading.Thread(target=_copy_logs, args=(control, run, log), daemon=True).start()
-        return control, run
-
-    with supervised(command, environment, log, scratch=home, locks=locks) as supervisor:
-        yield start
-
-
-def resources(config: Config, out: Path) -> SimulationConfig:
-    """As many clients at once as there are cores, up to a cohort. They share the GPUs evenly."""
+def plan_job(config: Config, out: Path) -> tuple[Job, str]:
+    """As many clients at once as there are cores, up to a cohort and to what the GPUs hold. And on what."""
     nodes, cores = len(client_folders(out)), len(os.sched_getaffinity(0))
-    workers, gpus = min(cores, cohort_size(config.federation.fraction, nodes)), 0
+    most, gpus, devices = cores, 0, "the CPU"
     if config.training.device != "cpu":
         import torch
 
         from fedcip_client.task import choose_device
 
-        # Ray shows a client with a share one GPU, as number 0. For `cuda:N` it must see them all.
-        if choose_device(config.training.device) == torch.device("cuda"):
-            gpus = torch.cuda.device_count()
-    return SimulationConfig(
-        num_supernodes=nodes,
-        init_args_num_cpus=workers * (cores // workers),
-        client_resources_num_cpus=cores // workers,
-        client_resources_num_gpus=0.99 / -(-workers // gpus) if gpus else 0,
-    )
+        if (device := choose_device(config.training.device)).type == "cuda":
+            # Ray shows a client with a share one GPU, as number 0. For `cuda:N` it must see them all.
+            gpus = torch.cuda.device_count() if device.index is None else 0
+            cards = [torch.cuda.get_device_properties(each) for each in range(gpus) or [device.index]]
+            most = len(cards) * max(1, min(card.total_memory for card in cards) // GPU_BYTES_EACH)
+            devices = ", ".join(card.name for card in cards)
+    workers = min(config.simulation.workers or most, cores, cohort_size(config.federation.fraction, nodes))
+    share = 0.99 / -(-workers // gpus) if gpus else 0
+    return Job(
+        federation=str(out.resolve()),
+        nodes=nodes,
+        workers=workers,
+        cores_each=cores // workers,
+        gpus_each=share,
+    ), devices
 
 
-def _follow(control: Control, run: int, server: Path, done: int, rounds: int, say: Say) -> str | None:
-    """Pass on each round's figures until the server says that it is done, or Flower that the run is."""
-    shown, asked, size = len(read_metrics(server)), time.monotonic(), None
+def _follow(engine: subprocess.Popen[bytes], server: Path, done: int, rounds: int, say: Say) -> None:
+    """Pass on each round's figures until the server says that it is done, or the engine ends."""
+    shown, size = len(read_metrics(server)), None
     with bar("Rounds", done, rounds) as progress:
         while True:
-            outcome = None
-            if time.monotonic() > asked + 2:
-                outcome, asked = control.outcome(run), time.monotonic()
-                progress.refresh()
+            has_ended = engine.poll() is not None
+            progress.refresh()
             status, path = read_status(server), server / METRICS_FILE
             for metrics in (
                 read_metrics(server)[shown:]
@@ -134,16 +114,9 @@ def _follow(control: Control, run: int, server: Path, done: int, rounds: int, sa
                     say(metrics.describe(rounds))
                 progress.update(bool(metrics.round and metrics.applied))
                 shown += 1
-            if outcome or (status and status.state in ("finished", "stopped")):
-                return outcome
+            if has_ended or (status and status.state in ("finished", "stopped", "failed")):
+                return
             time.sleep(0.1)
-
-
-def _copy_logs(control: Control, run: int, log: BinaryIO) -> None:
-    for text in control.logs(run):
-        if not log.closed:
-            log.write(text.encode())
-            log.flush()
 
 
 def _client_complaint(out: Path, since: float) -> str:

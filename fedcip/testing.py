@@ -10,16 +10,17 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from fedcip.api import Place, Run, folder_of
-from fedcip_client.app import app
+from fedcip_client.app import app, node_context
 from fedcip_common.crypto import signing
 from fedcip_common.flower.messages import failure, pose_as_server_app, set_id
 from fedcip_common.kit.kits import client_folders
 from fedcip_common.protocol import wire
 from fedcip_common.protocol.messages import TrainRequest
+from fedcip_common.protocol.parcels import Parcels
 from fedcip_common.randomness import seeded
 from fedcip_server.app import serve
 from fedcip_server.messaging import Polling
@@ -54,10 +55,10 @@ class LocalGrid(Grid):
 
     def _deliver(self, message: Message) -> str:
         set_id(message, identifier := str(len(self._replies)))
-        kit = self._kits[node := message.metadata.dst_node_id]
+        kit = self._kits[message.metadata.dst_node_id]
 
         def respond(request: Message) -> Message:
-            return app(request, Context(1, node, {"kit": str(kit)}, RecordDict(), {}))
+            return app(request, node_context(kit, Parcels.of(self._federation / "server")))
 
         self.sent[kit.name, message.metadata.message_type] += 1
         waits = message.metadata.message_type != MessageType.QUERY and message.metadata.ttl > PATIENCE

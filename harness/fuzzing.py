@@ -5,14 +5,9 @@ import json
 import struct
 
 import numpy as np
-import zstandard
-
-from fedcip_common.ckks.seal import fields_of
 
 HUGE = {"w": {"dtype": "F32", "shape": [10**6, 10**6], "data_offsets": [0, 4 * 10**12]}}
 COUNTS = (0, 1, 2, 3, 16, 2**15, 2**24, 25_000_000, 2**31, 2**32, 2**40, 2**63, 2**64 - 1)
-OFFSETS = (33, 41, 49, 57, 65, 81, 89)
-"""Of the counts, the scale and the lengths in a block's fields."""
 
 
 def mutated(content, rng):
@@ -34,23 +29,6 @@ def mutated(content, rng):
             case 5:
                 content[at:at] = content[max(0, at - rng.randrange(400)) : at]
     return bytes(content)
-
-
-def compressed(block, fields):
-    return bytes(block[:16]) + zstandard.ZstdCompressor(-50).compress(fields)
-
-
-def mutated_block(block, rng):
-    """Most are compressed soundly, so that the damage gets as far as the fields."""
-    kind = rng.random()
-    if kind < 0.2:
-        return mutated(block, rng)
-    fields = bytearray(fields_of(block))
-    if kind < 0.6:
-        for offset in rng.sample(OFFSETS, rng.randint(1, 3)):
-            fields[offset : offset + 8] = struct.pack("<Q", rng.choice(COUNTS))
-        return compressed(block, fields[: rng.choice([100, 200, len(fields)])])
-    return compressed(block, mutated(fields, rng))
 
 
 def mutated_lines(content, rng):

@@ -16,7 +16,8 @@ from functools import cache
 import psutil
 import yaml
 
-from fedcip_common.flower.control import flower_environment, free_port
+from fedcip_common.flower.control import free_port
+from fedcip_common.flower.environment import flower_environment
 
 PATIENCE = 600
 PORTS = ("9092", "9093", "8700")

@@ -13,8 +13,8 @@ from fedcip_common.model.layout import Integers, Tensor, Weights
 from fedcip_common.watermark.fingerprints import rms
 from fedcip_common.watermark.marks import chance, mark_bits
 
-LOWEST_RMS = 2.0**-14
-"""As a share of the tensor's scale. It keeps the marks in a layer of zeros some steps wide."""
+FEWEST_STEPS = 64
+"""Of a mark, even in a layer of zeros."""
 FADED = 0.01
 """A mark that chance would match this often is gone. The tracer asks for a billion times less."""
 
@@ -63,4 +63,4 @@ class Region:
         # Marks raise the RMS that sets the next marks. This takes their part out again.
         marks = self.terms.marks
         unmarked = rms(values) / sqrt(1 + (marks.strength**2 - 1) * marks.marked)
-        return min(max(marks.strength * unmarked, LOWEST_RMS * 2.0**tensor.exponent), tensor.limit)
+        return min(max(marks.strength * unmarked, FEWEST_STEPS * tensor.step), tensor.limit)

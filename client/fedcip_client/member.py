@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 import safetensors.torch
 import torch
-from flwr.app import RecordDict
 
 from fedcip_client import figures, training
 from fedcip_client.bookmark import advance
@@ -17,8 +16,9 @@ from fedcip_client.journal import OwnMetrics, note_error, note_metrics
 from fedcip_client.marking import Region
 from fedcip_client.seeding import seed_all
 from fedcip_client.sensitivity import recorded_calls, sensitivities
+from fedcip_client.settings import local_settings
 from fedcip_client.strength import choose_levels
-from fedcip_client.task import load_task, local_settings
+from fedcip_client.task import load_task
 from fedcip_client.updates import change_in_steps
 from fedcip_client.weights import (
     Flat,
@@ -32,15 +32,13 @@ from fedcip_client.weights import (
     unfrozen,
     with_server_rate,
 )
-from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.ckks.secret import GarbageError, load_key
 from fedcip_common.config.steering import Steering
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.kit.kits import FINAL_FILE, FIXED_FILE, ClientKit
 from fedcip_common.ledger.records import ClientFault
-from fedcip_common.model.layout import Layout, Weights
-from fedcip_common.protocol import wire
+from fedcip_common.model.layout import VALUE_BITS, Layout, Weights
 from fedcip_common.protocol.messages import (
     Assessment,
     Confirmation,
@@ -50,7 +48,10 @@ from fedcip_common.protocol.messages import (
     TrainRequest,
     Upload,
 )
+from fedcip_common.protocol.parcels import Parcels, read_parcel, write_parcel
 from fedcip_common.randomness import source
+
+DIVERGED = 2**VALUE_BITS
 
 
 @dataclass
@@ -62,8 +63,8 @@ class RefusalError(Exception):
 
 
 class Member:
-    def __init__(self, kit: ClientKit, joining: bool = False) -> None:
-        self._kit, self._terms = kit, kit.terms
+    def __init__(self, kit: ClientKit, parcels: Parcels, joining: bool = False) -> None:
+        self._kit, self._terms, self._parcels = kit, kit.terms, parcels
         self._settings = local_settings(kit)
         self._task = load_task(kit, self._settings, joining)
         self._key = load_key(kit.secrets.ckks_key)
@@ -77,10 +78,10 @@ class Member:
     def join(self) -> Joining:
         return Joining(samples=len(self._task.train), triggers=self._task.triggers)
 
-    def train(self, request: TrainRequest, content: RecordDict) -> tuple[Upload, Ciphertext]:
+    def train(self, request: TrainRequest) -> Upload:
         if not (bookmark := advance(self._kit, request.bookmark)):
             raise RefusalError("bad-delivery", "The server's ledger has gone back. Its kit was restored.")
-        settings, weights = self._steering(request), self._receive(request, content)
+        settings, weights = self._steering(request), self._receive(request)
         if self._settings.keep_received:
             again = f"-after-gap-{bookmark.branch}" if bookmark.branch else ""
             path = self._kit.folder / "received" / f"round-{request.round:04}{again}.safetensors"
@@ -90,24 +91,24 @@ class Member:
         evaluation = self._evaluate(context, settings)
         update, levels, result = self._learn(request, bookmark.branch, received, context)
         try:
-            ciphertext = self._key.encrypt(update.cpu().numpy(), self._cores)
+            blocks = self._key.encrypt(update.cpu().numpy(), self._terms.layout.blocks, self._cores)
+            label = write_parcel(self._parcels.upload(request.nonce), blocks)
         except OverflowError as error:
             raise RefusalError("out-of-range", str(error)) from error
         trained = self._unless_failing(lambda: figures.of_training(result, settings.evaluation))
         self._note(context, evaluation, trained)
-        upload = Upload(
+        return Upload(
             key_id=self._key.id,
-            digest=ciphertext.digest,
+            digest=label.digest,
             levels=levels,
             lingering=self._region.lingering(weights, request.standing),
             assessment=self._assessment(request, weights, evaluation, settings),
             training=figures.sendable(trained, settings.evaluation.train_names),
         )
-        return upload, ciphertext
 
-    def keep_final_copy(self, request: FinalRequest, content: RecordDict) -> Confirmation:
+    def keep_final_copy(self, request: FinalRequest) -> Confirmation:
         advance(self._kit, request.bookmark)
-        settings, weights = self._steering(request), self._receive(request, content)
+        settings, weights = self._steering(request), self._receive(request)
         save_model(
             self._kit.folder / FINAL_FILE, final_state(self._task.model, self._terms, weights), self._kit
         )
@@ -147,7 +148,10 @@ class Member:
         trained = with_server_rate(
             layout, received, flat_of(model, layout), context.settings.server_learning_rate
         )
-        check_range(layout, trained)
+        trained, clipped = within_range(layout, trained)
+        if clipped:
+            detail = f"Weights of {', '.join(clipped[:5])} have grown to their limit, and are held there."
+            note_error(self._kit, "warning", detail)
         update = change_in_steps(
             layout,
             received,
@@ -210,16 +214,14 @@ class Member:
             wmdacc=None if matches is None else matches / self._terms.marks.bits,
         )
 
-    def _receive(self, request: ModelRequest, content: RecordDict) -> Weights:
+    def _receive(self, request: ModelRequest) -> Weights:
         """Decrypt a delivery into the model. Mishaps are ruled out first, since garbage halts the run."""
         layout, model = self._terms.layout, self._task.model
         if request.key_id != self._key.id:
             raise RefusalError("wrong-key", "The delivery is under another key than this kit's.")
         try:
-            ciphertext = wire.ciphertext_of(content, request.digest)
-            if len(ciphertext.blocks) != layout.blocks:
-                raise ValueError("it is not of the model's size")
-            weights = layout.from_steps(self._key.decrypt(ciphertext, layout.size, self._cores))
+            ciphertext = read_parcel(self._parcels.delivery(request.nonce), request.digest)
+            weights = self._key.weights(ciphertext, layout, self._cores)
         except ValueError as error:
             raise RefusalError("bad-delivery", f"Cannot use the delivery: {error}.") from error
         except GarbageError as error:
@@ -235,12 +237,18 @@ def batch_order(seed: int, client: str, round_number: int, branch: int = 0) -> n
     )
 
 
-def check_range(layout: Layout, trained: Flat) -> None:
-    """A value out of range could overflow, and spoil the sum for everyone."""
+def within_range(layout: Layout, trained: Flat) -> tuple[Flat, list[str]]:
+    """A value out of range could overflow, and spoil the sum for everyone. A healthy run may reach a narrow
+    tensor's limit, so that is clipped, and named."""
+    clipped = {}
     for tensor in layout.packed:
         largest = float(torch.stack(trained[tensor.name].aminmax()).abs().max())
         if not np.isfinite(largest):
             raise RefusalError("not-finite", f"Training left NaN or infinity in {tensor.name}.")
+        if largest > (most := max(tensor.limit, DIVERGED * tensor.narrow)):
+            raise RefusalError(
+                "out-of-range", f"Training took {tensor.name} to {largest:g}, and its limit is {most:g}."
+            )
         if largest > tensor.limit:
-            detail = f"Training took {tensor.name} to {largest:g}, and its limit is {tensor.limit:g}."
-            raise RefusalError("out-of-range", detail)
+            clipped[tensor.name] = trained[tensor.name].clamp(-tensor.limit, tensor.limit)
+    return trained | clipped, list(clipped)

@@ -16,7 +16,8 @@ from fedcip_client.data import unlabelled
 from fedcip_client.data.batches import as_input, logits
 from fedcip_client.data.reading import Reading
 from fedcip_client.models import build_model
-from fedcip_client.task import choose_device, local_settings
+from fedcip_client.settings import local_settings
+from fedcip_client.task import choose_device
 from fedcip_common.config.loading import parse_settings
 from fedcip_common.config.models import LocalSettings
 from fedcip_common.errors import InputError

@@ -1,12 +1,12 @@
 """A client's model and data, from the federation's terms and the client's own settings."""
 
 import logging
-import warnings
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -15,11 +15,11 @@ from fedcip_client.data.datasets import Dataset, Samples, load_dataset
 from fedcip_client.data.partitions import owners
 from fedcip_client.data.reading import Reading
 from fedcip_client.hooks import Client, Hooks
+from fedcip_client.known_answer import check_known_answer
 from fedcip_client.models import build_model
-from fedcip_common.config.loading import load_settings
-from fedcip_common.config.models import LocalSettings, Share, anchored
+from fedcip_common.config.models import LocalSettings, Share
 from fedcip_common.errors import InputError
-from fedcip_common.kit.kits import LOCAL_FILE, ClientKit, OwnerKit
+from fedcip_common.kit.kits import FIXED_FILE, KNOWN_ANSWER_FILE, ClientKit, OwnerKit
 from fedcip_common.references import extend_import_path, resolve, users_code
 
 NO_SAMPLES = Samples(np.empty((0, 0)), np.empty(0, np.int64))
@@ -35,15 +35,8 @@ class Task:
     """The commitment to the text triggers in `train`, if there are any."""
 
 
-def local_settings(kit: ClientKit) -> LocalSettings:
-    return anchored(load_settings(LocalSettings, kit.folder / LOCAL_FILE), kit.folder)
-
-
 def load_task(kit: ClientKit, settings: LocalSettings, joining: bool = False) -> Task:
-    device = choose_device(settings.device)
-    extend_import_path(settings.import_path)
-    terms = kit.terms
-    model = _model(terms.model, terms.sample_shape, len(terms.labels))
+    device, terms, model = choose_device(settings.device), kit.terms, load_model(kit, settings)
     train, test = load_data(kit, settings, kit.secrets.name)
     commitment = None
     if settings.triggers:
@@ -53,8 +46,22 @@ def load_task(kit: ClientKit, settings: LocalSettings, joining: bool = False) ->
     return Task(model.to(device), train, test, Hooks.of(settings), commitment)
 
 
-_model = lru_cache(maxsize=1)(build_model)
-"""Simulated clients share a process. Each loads a whole state into the model before it uses it."""
+def load_model(kit: ClientKit, settings: LocalSettings) -> nn.Module:
+    """Simulated clients share a process and a model. Each loads a whole state into it before it uses it."""
+    extend_import_path(settings.import_path)
+    if kit.secrets.terms not in _models:
+        terms, answer = kit.terms, kit.folder / KNOWN_ANSWER_FILE
+        model = build_model(terms.model, terms.sample_shape, len(terms.labels))
+        if answer.exists():
+            check_known_answer(
+                answer, model, terms.layout, safetensors.torch.load_file(kit.folder / FIXED_FILE)
+            )
+        _models.clear()
+        _models[kit.secrets.terms] = model
+    return _models[kit.secrets.terms]
+
+
+_models: dict[bytes, nn.Module] = {}
 
 
 @cache
@@ -71,6 +78,8 @@ def load_data(kit: ClientKit | OwnerKit, settings: LocalSettings, name: str) -> 
     terms = kit.terms
     if settings.loaders:
         return own_loaders(settings.loaders, settings, name)
+    if not settings.dataset:
+        raise InputError(f"The kit of {name} names no data. Give --data, or set dataset in its client.toml.")
     dataset = _dataset(settings.dataset, settings.data_dir, Reading.of(terms, kit.preparation, settings))
     if (shape := dataset.train.x.shape[1:]) != terms.sample_shape:
         raise InputError(f"The samples have shape {shape}, and the model takes {terms.sample_shape}.")
@@ -100,19 +109,38 @@ def own_loaders(reference: str, settings: LocalSettings, name: str) -> tuple[Dat
 
 
 @cache
-def _runs_on_gpu() -> bool:
+def _gpu_fault(device: str) -> str | None:
     """Torch also sees cards that are too old for its kernels."""
     try:
-        return bool(torch.ones(1, device="cuda").sum())
+        torch.ones(1, device=device).sum().item()
     except RuntimeError as error:
-        warnings.warn(f"The GPU cannot run this build of torch, so the CPU is used: {error}", stacklevel=1)
-        return False
+        return (
+            f"The GPU cannot run this build of torch ({str(error).splitlines()[0]}). Install one for an "
+            "older CUDA"
+        )
+    return None
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() and _runs_on_gpu() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() and not _gpu_fault("cuda") else "cpu")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device: {name} was asked for, and torch sees {torch.cuda.device_count()} GPUs.")
+    if device.type == "cuda" and (fault := _gpu_fault(name)):
+        raise InputError(f"device: {fault}")
     return device
+
+
+def describe_device(name: str) -> str:
+    """And why `auto` has passed a GPU over."""
+    if (device := choose_device(name)).type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    if name == "auto" and torch.cuda.is_available():
+        return f"cpu. {_gpu_fault('cuda')}"
+    if name == "auto" and Path("/dev/nvidiactl").exists():
+        build = (
+            f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "is for the CPU alone"
+        )
+        return f"cpu. This host has an NVIDIA GPU, and this build of torch {build}"
+    return "cpu"

@@ -10,7 +10,7 @@ from pathlib import Path
 from fedcip_common.errors import InputError
 
 
-def write_durably(path: Path, content: bytes | Iterable[bytes], overwrite: bool = True) -> None:
+def write_durably(path: Path, content: bytes | Iterable[bytes | memoryview], overwrite: bool = True) -> None:
     """Write aside, flush and rename. The file is readable by its owner only."""
     if not overwrite:
         refuse_existing(path)

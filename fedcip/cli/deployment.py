@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from fedcip.cli.options import ConfigFile
+from fedcip.cli.options import ConfigFile, sharing
+from fedcip_common.errors import InputError
 from fedcip_common.logs import show_logs
 
 server = typer.Typer(help="Run the server of a deployed federation.", no_args_is_help=True)
@@ -19,6 +20,9 @@ app.add_typer(client, name="client")
 app.add_typer(compose, name="compose")
 
 Kit = Annotated[Path, Argument(metavar="KIT", help="This host's kit.")]
+Server = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="The server's address, if not the one in the kit.")
+]
 
 
 @server.command("start")
@@ -73,9 +77,7 @@ def proxy_config(kit: Kit, out: Annotated[Path, Option(metavar="FILE", help="Cad
     write_proxy_config(kit, out)
 
 
-@client.command("start")
-def start_client(
-    kit: Kit,
+def _client_settings(
     data: Annotated[
         str | None, Option(metavar="PATH", help="This member's own data, all of which is used.")
     ] = None,
@@ -86,12 +88,10 @@ def start_client(
         list[Path] | None, Option(metavar="DIR", help="Where the model's module lies on this host.")
     ] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
-    server: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="The server's address, if not the one in the kit.")
+    proxy_ca: Annotated[
+        Path | None, Option(metavar="FILE", help="Trust a proxy that inspects TLS, by its CA in PEM.")
     ] = None,
-) -> None:
-    """Join the federation, and train until the run ends. All options but --server stay in client.toml."""
-    from fedcip_client.launch.node import run_client
+) -> dict[str, object]:
     from fedcip_common.config.models import BUILT_IN_DATA
 
     changes = {
@@ -99,9 +99,33 @@ def start_client(
         "data-dir": data_dir and str(data_dir.resolve()),
         "import-path": [str(folder.resolve()) for folder in import_path or []],
         "device": device,
+        "proxy-ca": proxy_ca and str(proxy_ca.resolve()),
     }
+    return {key: value for key, value in changes.items() if value}
+
+
+@client.command("start")
+@sharing(_client_settings)
+def start_client(changes: dict[str, object], kit: Kit, server: Server = None) -> None:
+    """Join the federation, and train until the run ends. All options but --server stay in client.toml."""
+    from fedcip_client.launch.node import run_client
+
     _start_daemon()
-    run_client(kit, server, {key: value for key, value in changes.items() if value})
+    run_client(kit, server, changes)
+
+
+@client.command("check")
+@sharing(_client_settings)
+def check_client(changes: dict[str, object], kit: Kit, server: Server = None) -> None:
+    """Try this member's connection, device, model and data, and say what to mend."""
+    from fedcip_client.launch.check import check_client
+
+    faulty = []
+    for part, is_sound, text in check_client(kit, server, changes):
+        typer.echo(f"{'ok' if is_sound else 'MEND':<5} {part:<7} {text}")
+        faulty += [] if is_sound else [part.lower()]
+    if faulty:
+        raise InputError(f"This member is not ready: see {', '.join(faulty)}.")
 
 
 @compose.command()
@@ -119,12 +143,21 @@ def write(
             help="A file or folder beside the model's code that every member may read.",
         ),
     ] = None,
+    packages: Annotated[
+        list[str] | None,
+        Option(
+            "--package", metavar="NAME", help="One more for pip to install in the images, such as timm>=1."
+        ),
+    ] = None,
+    torch_index: Annotated[
+        str | None, Option(metavar="URL", help="Where the GPU image gets torch, if not from PyPI.")
+    ] = None,
 ) -> None:
     """Write compose.yaml and compose.gpu.yaml, with a container for each of the config's clients."""
     from fedcip.compose.files import write_compose_files
     from fedcip_common.config.models import load_config
 
-    write_compose_files(load_config(config), out, source, shared or ())
+    write_compose_files(load_config(config), out, source, shared or (), packages or (), torch_index)
     typer.echo(f"To provision, train and serve the tracer, run `docker compose up` in {out.resolve()}.")
 
 

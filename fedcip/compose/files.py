@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,7 +22,19 @@ def client_services(config: Config) -> dict[str, str]:
     return {f"client-{index:02}": name for index, name in enumerate(config.federation.clients)}
 
 
-def write_compose_files(config: Config, out: Path, source: Path, shared: Sequence[Path] = ()) -> None:
+def write_compose_files(
+    config: Config,
+    out: Path,
+    source: Path,
+    shared: Sequence[Path] = (),
+    packages: Sequence[str] = (),
+    torch_index: str | None = None,
+) -> None:
+    for package in packages:
+        if not re.fullmatch(r"\w[\w.,<>=!~*+\[\]-]*", package):
+            raise InputError(
+                f"--package: {package!r} is no package. Write one such as timm>=1, with no space."
+            )
     if not (source / "docker" / "Dockerfile").exists():
         raise InputError(f"There is no docker/Dockerfile in {source}. Give FedCIP's source with --source.")
     for path in (out / name for name in FILES):
@@ -42,6 +55,8 @@ def write_compose_files(config: Config, out: Path, source: Path, shared: Sequenc
         "source": os.path.relpath(source.resolve(), out.resolve()),
         "config": tomli_w.dumps(mounts.config.model_dump(mode="json", exclude_unset=True, exclude_none=True)),
         "clients": client_services(config),
+        "packages": " ".join(packages),
+        "torch_index": torch_index,
         "mounts": mounts.of,
         "published": f"127.0.0.1:{port}" if host in ("localhost", "127.0.0.1") else port,
     }

@@ -8,12 +8,13 @@ from pathlib import Path
 from fedcip.compose.files import client_services
 from fedcip.owner.amendment import require_amendable
 from fedcip.provisioning import provisioned, stored_config
-from fedcip_common.config.loading import parse_settings
-from fedcip_common.config.models import Config
+from fedcip_common.config.loading import load_settings, parse_settings
+from fedcip_common.config.models import Config, LocalSettings
 from fedcip_common.errors import InputError
 from fedcip_common.files import flush
 from fedcip_common.kit.handover import hand_over
-from fedcip_common.kit.kits import TERMS_FILE
+from fedcip_common.kit.kits import LOCAL_FILE, TERMS_FILE, write_local_settings
+from fedcip_common.kit.paths import Paths
 from fedcip_server.launch.proxy import PROXY_FILE, write_proxy_config
 
 
@@ -45,6 +46,13 @@ def provision_volumes(settings: str, federation: Path, volumes: Path, user: int)
                 _give(volume, user)
                 kit.rename(moved)  # So that half a kit is never copied over a whole one.
         shutil.rmtree(moved, ignore_errors=True)
+        for service, name in client_services(
+            config
+        ).items():  # Their containers do not see the owner's volume.
+            own = load_settings(LocalSettings, volumes / service / LOCAL_FILE)
+            if (filled := Paths.of(b"", config.task).filled_in(own, name)) != own:
+                write_local_settings(volumes / service, filled)
+                _give(volumes / service, user)
         (volumes / "proxy").mkdir(exist_ok=True)
         write_proxy_config(volumes / "server", volumes / "proxy" / PROXY_FILE)
         _give(volumes / "proxy", user)

@@ -12,11 +12,12 @@ from fedcip.owner.view import View, opened
 from fedcip.provisioning import like, store_config, stored_config
 from fedcip.provisioning.members import server_settings, settings_of
 from fedcip_common.config.loading import Section, load_settings
-from fedcip_common.config.models import MAX_ADDITIONS, Config, LocalSettings, Sources
+from fedcip_common.config.models import MAX_ADDITIONS, Config, LocalSettings, ServerSettings, Sources
 from fedcip_common.config.schedule import drawn_size
 from fedcip_common.config.steering import Steering
 from fedcip_common.errors import InputError
 from fedcip_common.kit import kits
+from fedcip_common.kit.paths import Paths, without_paths
 from fedcip_common.kit.terms import Terms
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Amended
@@ -102,16 +103,21 @@ def _update_kits_at_hand(view: View, history: History, before: Config, now: Conf
     for member in history.members.values():
         if is_ours(folder := root / "clients" / member.client):
             held = load_settings(LocalSettings, folder / kits.LOCAL_FILE)
-            kits.write_local_settings(
-                folder, _merged(held, settings_of(before, member), settings_of(now, member))
-            )
+            old, new = settings_of(before, member), without_paths(settings_of(now, member))
+            kits.write_local_settings(folder, _merged(held, new, old, without_paths(old)))
     if is_ours(folder := root / "server"):
-        own = read_server_settings(folder)
-        kits.write_server_settings(folder, _merged(own, server_settings(before), server_settings(now)))
+        own, new_server = read_server_settings(folder), ServerSettings(**dict(now.server))
+        kits.write_server_settings(folder, _merged(own, new_server, server_settings(before)))
+    if (root / "clients").exists() or is_ours(folder):
+        Paths.of(view.kit.secrets.terms, now.task).write(root)
 
 
-def _merged[S: Section](held: S, before: S, now: S) -> S:
+def _merged[S: Section](held: S, now: S, *before: S) -> S:
     """What was edited in the kit itself stays."""
     return held.model_copy(
-        update={name: value for name, value in now if getattr(held, name) == getattr(before, name)}
+        update={
+            name: value
+            for name, value in now
+            if any(getattr(held, name) == getattr(each, name) for each in before)
+        }
     )

@@ -11,6 +11,7 @@ from fedcip.provisioning import CONFIG_FILE
 from fedcip_common.errors import InputError, LedgerError
 from fedcip_common.files import write_durably
 from fedcip_common.kit import kits
+from fedcip_common.kit.code import CODE_FOLDER
 from fedcip_common.kit.credentials import CONTACT_FILE
 from fedcip_common.kit.handover import LOST, find_handovers, hand_over, unpacked
 from fedcip_common.kit.kits import OwnerKit, open_owner_kit
@@ -23,6 +24,7 @@ FILES = (
     kits.TERMS_FILE,
     kits.INITIAL_FILE,
     kits.FIXED_FILE,
+    kits.KNOWN_ANSWER_FILE,
     CONFIG_FILE,
     CONTACT_FILE,
     PREPARATION_FILE,
@@ -75,6 +77,7 @@ def _home_of(kit: OwnerKit, out: Path) -> Path:
 def _copy(kit: OwnerKit, handovers: Sequence[Path], home: Path) -> None:
     """`handovers` lie on one history, and the first has the most of it."""
     paths = [*kit.folder.glob("orders/*.json"), *kit.folder.glob(f"{RELATIVES}/*.json")]
+    paths += [kit.folder / CODE_FOLDER / name for name in kit.terms.code]
     for path in (*(kit.folder / name for name in FILES), *paths):
         if path.exists():
             target = home / path.relative_to(kit.folder)

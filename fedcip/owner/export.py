@@ -9,6 +9,7 @@ from fedcip.owner.view import View, opened
 from fedcip.plaintext import Plaintext
 from fedcip.provisioning import stored_config
 from fedcip_client.weights import final_state, save_model, whole_state
+from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.ckks.public import plus
 from fedcip_common.ckks.secret import CkksKey
 from fedcip_common.errors import InputError
@@ -54,7 +55,8 @@ def write_final_copy(view: View, history: History, member: str, path: Path) -> N
     sent = load_checkpoint(place, final, kit.secrets.signing_key)
     if terms.watermark.fingerprint:
         fingerprints = Fingerprints(kit.secrets.audit.fingerprint_key, terms.layout)
-        sent = plus(sent, fingerprints.blocks(Pattern(member, None, history.branch), final.levels))
-    weights = terms.layout.from_steps(CkksKey(kit.secrets.ckks_key).decrypt(sent, terms.layout.size))
+        pattern = fingerprints.blocks(Pattern(member, None, history.branch), final.levels)
+        sent = Ciphertext.of(plus(sent, pattern))
+    weights = CkksKey(kit.secrets.ckks_key).weights(sent, terms.layout)
     model = Plaintext(kit, history, stored_config(kit.folder), "cpu").loaded(weights)
     save_model(path, final_state(model, terms, weights), kit)

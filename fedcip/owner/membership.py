@@ -20,6 +20,7 @@ from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.files import move_durably, refuse_existing
 from fedcip_common.kit.kits import FINAL_FILE, ClientSecrets, OwnerKit, open_kit
+from fedcip_common.kit.paths import PATHS_FILE, Paths
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Delivery, Reissued, Revoked
 
@@ -33,6 +34,7 @@ def enrol(federation: Path, handover: Path | None, name: str, out: Path | None =
         out = out or owner.folder.resolve().parent / "clients" / name
         positions = owner.terms.regions(owner.secrets.audit, region + 1)[region]
         settings = local_settings(stored_config(owner.folder), name)
+        _keep_paths(owner)
         with _staged(out) as staging:
             return out, view.give(issue_client_kit(owner, staging, name, region, positions, settings))
 
@@ -69,6 +71,7 @@ def reissue(
         if is_sent and _is_kit_with(history.keys_of(name).key, out) and not (out / FINAL_FILE).exists():
             _write_final_copy(view, history, name, out)
             return out, None
+        _keep_paths(owner)
         with _staged(out) as staging:
             positions = owner.terms.regions(owner.secrets.audit, member.region + 1)[member.region]
             settings = settings_of(stored_config(owner.folder), member)
@@ -80,6 +83,13 @@ def reissue(
                 int(time.time()), history.reissued[name].number + 1 if name in history.reissued else 0
             )
             return out, view.give(Reissued(client=name, number=number, key=new.key, node_key=new.node_key))
+
+
+def _keep_paths(owner: OwnerKit) -> None:
+    """Kits of version 1 had the owner's paths in them, so their folder lacks what a new kit reads."""
+    root = owner.folder.resolve().parent
+    if (root / "clients").exists() and not (root / PATHS_FILE).exists():
+        Paths.of(owner.secrets.terms, stored_config(owner.folder).task).write(root)
 
 
 @contextmanager

@@ -10,12 +10,13 @@ from fedcip_common.config.steering import Training
 from fedcip_common.errors import InputError
 from fedcip_common.files import flush, locked, write_durably
 from fedcip_common.kit.kits import open_owner_kit
+from fedcip_common.kit.paths import PATHS_FILE
 from fedcip_common.kit.relatives import link
 
 STAGING = ".staging"
 READY = "ready"
 CONFIG_FILE = "config.json"
-PARTS = ("app", "flower", "clients", "server", "owner")
+PARTS = (PATHS_FILE, "app", "flower", "clients", "server", "owner")
 """In the order in which they are moved into place. A folder with `owner` is whole."""
 
 

@@ -1,6 +1,6 @@
 """Reads the layout off a torch model, so that the server and the tracer need no model code."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from math import ceil, log2
 from typing import Literal
 
@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from fedcip_client.weights import matrices_of
-from fedcip_common.model.layout import Layout, Tensor
+from fedcip_common.model.layout import VALUE_BITS, Layout, Tensor
+from fedcip_common.watermark.fingerprints import rms
 
 FEWEST_CARRIERS = 64
 """A fingerprint's score is at most the root of the weights that it covers, and must pass about 6."""
@@ -21,6 +22,11 @@ PARAMETER_HEADROOM = 4
 STATISTIC_HEADROOM = 10
 COUNTER_HEADROOM = 20
 """Extra bits of range for wide tensors. A running statistic's first values say little of its later ones."""
+GROWTH, GROWTH_FROM_A_BASE, OUTLIER_GROWTH = 181, 23, 4
+"""A narrow tensor's limit is at least so many times its first RMS, and its largest first value."""
+LOWEST_LIMIT = 1
+FEWEST_STEPS = 512
+"""In a narrow tensor's RMS."""
 
 
 def describe(
@@ -57,6 +63,27 @@ def describe(
             tensor = Tensor(name=name, shape=shape, role="statistic", exponent=exponent, wide=True)
         tensors.append(tensor)
     return Layout(tensors=tuple(tensors), most_blocks=None)
+
+
+def narrowed(layout: Layout, state: Mapping[str, torch.Tensor], has_base: Callable[[str], bool]) -> Layout:
+    """Large matrices get a step that follows their own scale, if that saves a block.
+
+    One that starts at zero, or has far outliers, keeps its fine step. Pretrained ones grow less than random
+    ones and move in smaller steps, so they get less room and more precision.
+    """
+
+    def narrow(tensor: Tensor) -> Tensor:
+        if tensor.role != "carrier" or tensor.size <= SMALL:
+            return tensor
+        values = state[tensor.name].detach().float().nan_to_num(0, 0, 0)
+        size, growth = rms(values), GROWTH_FROM_A_BASE if has_base(tensor.name) else GROWTH
+        limit = max(growth * size, OUTLIER_GROWTH * float(values.abs().max()), LOWEST_LIMIT)
+        exponent = ceil(log2(min(limit, tensor.limit))) - VALUE_BITS
+        fitted = tensor.model_copy(update={"narrow": True, "exponent": exponent})
+        return fitted if FEWEST_STEPS * fitted.step <= size and limit <= tensor.limit else tensor
+
+    result = Layout(tensors=tuple(map(narrow, layout.tensors)), most_blocks=None)
+    return result if len(result.blocks) < len(layout.blocks) else layout
 
 
 def _can_travel(value: torch.Tensor, is_moving: bool) -> bool:

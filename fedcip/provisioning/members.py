@@ -7,6 +7,8 @@ from fedcip_common.config.models import OWN_NAME, Config, LocalSettings, ServerS
 from fedcip_common.crypto import keys
 from fedcip_common.files import write_durably
 from fedcip_common.kit import credentials, kits
+from fedcip_common.kit.code import read_code, write_code
+from fedcip_common.kit.paths import without_paths
 from fedcip_common.kit.preparation import PREPARATION_FILE
 from fedcip_common.ledger.records import Enrolled
 from fedcip_common.model.layout import Integers
@@ -53,10 +55,11 @@ def issue_client_kit(
         ckks_key=owner.secrets.ckks_key,
     )
     kits.write_kit(folder, (owner.folder / kits.TERMS_FILE).read_bytes(), own)
-    for file in (kits.FIXED_FILE, PREPARATION_FILE):
+    for file in (kits.FIXED_FILE, kits.KNOWN_ANSWER_FILE, PREPARATION_FILE):
         if file == kits.FIXED_FILE or (owner.folder / file).exists():
             write_durably(folder / file, (owner.folder / file).read_bytes())
-    kits.write_local_settings(folder, settings)
+    write_code(folder, read_code(owner.folder, owner.terms.code))
+    kits.write_local_settings(folder, without_paths(settings))
     node_key, node_point = credentials.new_node_key()
     particulars = {"node_key": node_key, "shared_data": settings.share and Path(settings.dataset).name}
     credentials.write_contact(folder, credentials.read_contact(owner.folder).model_copy(update=particulars))

@@ -10,13 +10,15 @@ import torch
 
 from fedcip.provisioning import validators
 from fedcip.provisioning.adapters import anchors, find_adapters
+from fedcip.provisioning.code import gather_code
 from fedcip.provisioning.data_sample import DataSample, sample_data
-from fedcip.provisioning.layout import describe
+from fedcip.provisioning.layout import describe, narrowed
 from fedcip.provisioning.members import founder_settings
 from fedcip.provisioning.succession import inherit, refuse_members_copy
 from fedcip.provisioning.symmetries.derivation import derive
 from fedcip.provisioning.trial import Trial
 from fedcip_client.hooks import Hooks
+from fedcip_client.known_answer import make_known_answer
 from fedcip_client.models import build_model
 from fedcip_client.seeding import seed_torch
 from fedcip_client.sensitivity import sensitivities
@@ -54,6 +56,8 @@ class Plan:
     """The adapters' bases and anchors."""
     fixed: bytes
     """The tensors that never travel and the samples of the carriers' bases, as a safetensors file."""
+    known_answer: bytes | None
+    code: dict[str, bytes]
     after: Predecessor | None
 
 
@@ -88,6 +92,7 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
         bases = {
             name: values for name, values in ours.items() if name in trained and values.equal(again[name])
         }
+        layout = narrowed(layout, model.state_dict(), lambda name: BASE + name in bases)
         adapters = find_adapters(model, layout)
         if inheritance:
             inheritance.require_covered(layout)
@@ -119,6 +124,7 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
     if calls:
         symmetries = derive(spare, *calls[0].args, **calls[0].kwargs)
     fixed, frozen = fixed_of(model, layout), [*(each.base for each in adapters), *anchors(layout, adapters)]
+    answer = make_known_answer(spare, layout, fixed, calls[0]) if calls and ":" in task.model else None
     return Plan(
         data=data,
         objective=task.objective or (inheritance.kit.terms.objective if inheritance else "classification"),
@@ -134,6 +140,8 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
         weights=weights,
         frozen={name: fixed[name].float().contiguous().numpy() for name in frozen},
         fixed=serialise(fixed | bases),
+        known_answer=answer,
+        code=gather_code(config),
         after=inheritance.predecessor if inheritance else None,
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import sqrt
 from statistics import median_low
 
+from fedcip.provisioning.code import own_modules
 from fedcip.provisioning.layout import FEW_CARRIERS
 from fedcip.provisioning.plan import Plan
 from fedcip_common.config.models import Config
@@ -36,6 +37,17 @@ def summarise(config: Config, plan: Plan) -> str:
     if plan.averaged:
         lines.append(
             f"Averaged too, since training changes them without a gradient: {listed(plan.averaged, 5)}."
+        )
+    if ":" in config.task.model and not plan.known_answer:
+        lines.append(
+            "A member's model cannot be compared with this one, which gives no steady outputs on made-up "
+            "tensors."
+        )
+    if plan.code:
+        lines.append(f"The kits carry {listed(list(plan.code), 5)}.")
+    elif modules := own_modules(config):
+        lines.append(
+            f"Members on other hosts need {listed(modules)}. deployment.code puts files in their kits."
         )
     return "\n".join([*lines, "", *_data(plan), *plan.notes, "", *_members(config, plan.data.counts)])
 

@@ -17,13 +17,14 @@ from fedcip.provisioning.members import server_settings
 from fedcip_client import figures, training
 from fedcip_client.data.batches import Data, Loaded, loader_of
 from fedcip_client.hooks import Context, Hooks
-from fedcip_client.member import RefusalError, check_range
+from fedcip_client.member import RefusalError, within_range
 from fedcip_client.sensitivity import Call, recorded_calls
-from fedcip_client.weights import changed, fixed_of, flat_of, load_into, serialise, weights_of
+from fedcip_client.weights import changed, fixed_of, flat_of, load_into, serialise
+from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.ckks.secret import CkksKey
 from fedcip_common.config.models import Config
 from fedcip_common.errors import InputError
-from fedcip_common.model.layout import BLOCK, Layout
+from fedcip_common.model.layout import Layout
 from fedcip_common.references import users_code
 
 BATCHES, SECONDS = 8, 2.0
@@ -71,17 +72,18 @@ class Trial:
         """The trained copy, through encryption and back into a model, which must then still work."""
         with self._noting("A model that has been sent fails"):
             try:
-                check_range(layout, flat_of(self.model, layout))
+                trained, _ = within_range(layout, flat_of(self.model, layout))
             except RefusalError as refusal:
                 raise InputError(
                     f"{refusal.detail} Scale the data, or lower training.learning-rate."
                 ) from None
-            steps, key = layout.to_steps(weights_of(self.model, layout)), CkksKey.generate()
-            part = steps[: MOST_BLOCKS * BLOCK]
-            part[:] = key.decrypt(key.encrypt(part), part.size)
+            key = CkksKey.generate()
+            steps = layout.to_steps({name: each.numpy() for name, each in trained.items()})
+            blocks = layout.blocks[:MOST_BLOCKS]
+            steps[: blocks[-1].stop] = key.decrypt(Ciphertext.of(key.encrypt(steps, blocks)), blocks)
             load_into(self.model, layout, layout.from_steps(steps), fixed_of(first, layout))
             self._evaluate(self._context(first))
-            if layout.blocks <= MOST_BLOCKS:
+            if len(layout.blocks) <= MOST_BLOCKS:
                 serialise(self.model.state_dict())
 
     def _context(self, first: nn.Module) -> Context:

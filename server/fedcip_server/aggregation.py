@@ -1,34 +1,37 @@
 """The encrypted sum of a round's uploads."""
 
+import os
+from collections.abc import Iterator
 from math import inf
 from statistics import median_low
 
-from flwr.app import RecordDict
-
 from fedcip_common.ckks.ciphertext import Ciphertext
-from fedcip_common.ckks.public import Sum
-from fedcip_common.kit.checkpoints import checkpoint_digest
-from fedcip_common.kit.terms import Terms
+from fedcip_common.ckks.public import check_upload, summed
+from fedcip_common.kit.checkpoints import checkpoint_digest, save_checkpoint
+from fedcip_common.kit.kits import ServerKit
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Checkpoint, Fault
-from fedcip_common.protocol import wire
 from fedcip_common.protocol.messages import Upload
+from fedcip_common.protocol.parcels import Parcels, read_parcel, write_parcel
 from fedcip_common.watermark.fingerprints import levels_fit
 
 STEEPEST_FALL = 1
 """In levels a round, so that members who outnumber the rest of one cohort cannot vote a fingerprint away."""
+MOST_WAITING = 16
+"""So many uploads wait on the disk before they are summed."""
 
 
 class RoundSum:
     """The next checkpoint in the making."""
 
-    def __init__(self, terms: Terms, history: History, model: Ciphertext) -> None:
-        self._terms, self._history, self._sum = terms, history, Sum(model)
+    def __init__(self, kit: ServerKit, history: History, model: Ciphertext) -> None:
+        self._folder, self._terms, self._history = kit.folder, kit.terms, history
+        self._waiting = [model]
         self.uploads: dict[str, Upload] = {}
         self.size = 0
         """Of those uploads, in bytes."""
 
-    def add(self, client: str, upload: Upload, content: RecordDict) -> Fault | None:
+    def add(self, client: str, upload: Upload, ciphertext: Ciphertext | None) -> Fault | None:
         """Add an upload, or leave all of it out and say why."""
         if upload.key_id != self._terms.key_id:
             return "wrong-key"
@@ -36,11 +39,17 @@ class RoundSum:
             return "replayed"
         if not levels_fit(self._terms.layout, upload.levels):
             return "malformed"
+        if ciphertext is None:
+            return "corrupt"
         try:
-            ciphertext = wire.ciphertext_of(content, upload.digest)
-            self._sum.add(ciphertext)
+            check_upload(ciphertext, len(self._terms.layout.blocks))
         except ValueError:
             return "corrupt"
+        self._waiting.append(ciphertext)
+        if len(self._waiting) > MOST_WAITING:
+            path = Parcels.of(self._folder).folder / "sum"
+            self._waiting = [read_parcel(path, write_parcel(path, self._blocks()).digest)]
+            path.unlink()
         self.uploads[client] = upload
         self.size += ciphertext.size
         return None
@@ -49,9 +58,13 @@ class RoundSum:
     def digests(self) -> dict[str, bytes]:
         return {client: upload.digest for client, upload in self.uploads.items()}
 
-    def result(self, mark: int) -> tuple[Checkpoint, Ciphertext]:
+    def _blocks(self) -> Iterator[bytes]:
+        return summed(self._waiting, len(os.sched_getaffinity(0)))
+
+    def save(self, mark: int) -> tuple[Checkpoint, Ciphertext]:
         """Only a summed upload changes which marks stand in its writer's region."""
-        parent, model = self._history.head, self._sum.result()
+        parent = self._history.head
+        model = save_checkpoint(self._folder, parent.number + 1, self._blocks())
         written = {
             client: tuple(sorted({mark} | set(upload.lingering) & set(parent.marks.get(client, ()))))
             for client, upload in self.uploads.items()

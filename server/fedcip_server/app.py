@@ -12,14 +12,19 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedcip_common.config.models import ServerSettings
 from fedcip_common.config.steering import RoundConfig
+from fedcip_common.crypto import signing
 from fedcip_common.errors import InputError, RunStoppedError
 from fedcip_common.flower.environment import KIT_VARIABLE
 from fedcip_common.flower.grid import deployed, is_simulated
+from fedcip_common.kit.bookmarks import bookmark_of, sign_bookmark
+from fedcip_common.kit.code import CODE_FOLDER, code_path
 from fedcip_common.kit.kits import ServerKit, ServerSecrets, open_kit
+from fedcip_common.kit.paths import paths_in
 from fedcip_common.logs import show_logs
+from fedcip_common.protocol.messages import Farewell
 from fedcip_common.references import extend_import_path, resolve
 from fedcip_server.kit import read_server_settings, reporting_errors
-from fedcip_server.messaging import Polling
+from fedcip_server.messaging import Polling, new_nonce
 from fedcip_server.refusals import plain_config
 from fedcip_server.strategy import EncryptedFedAvg
 
@@ -33,7 +38,7 @@ def main(grid: Grid, context: Context) -> None:
     if own := deployed(grid):
         with contextlib.suppress(RunStoppedError):  # The status file has it, and the launcher reports it.
             serve(folder, own)
-            own.dismiss()
+            own.dismiss(_farewell(open_kit(ServerSecrets, folder)))
     else:
         serve(folder, grid)
 
@@ -43,8 +48,20 @@ def serve(folder: Path, grid: Grid, polling: Polling | None = None) -> None:
     with reporting_errors(folder):
         if is_simulated(grid):
             _require_simulated_nodes(open_kit(ServerSecrets, folder), grid)
-        strategy = strategy_class(read_server_settings(folder), folder)(folder, polling)
+        if (settings := read_server_settings(folder)).strategy:
+            kit = open_kit(ServerSecrets, folder.resolve())
+            owners = paths_in(kit.folder.parent, kit.folder, kit.secrets.terms).import_path
+            pins = kit.terms.code if (kit.folder / CODE_FOLDER).exists() else {}
+            folders = [*settings.import_path, *owners, *code_path(kit.folder, pins)]
+            settings = settings.model_copy(update={"import_path": folders})
+        strategy = strategy_class(settings, folder)(folder, polling)
     strategy.start(grid)
+
+
+def _farewell(kit: ServerKit) -> bytes:
+    key = kit.secrets.signing_key
+    bookmark = sign_bookmark(key, bookmark_of(kit.read_ledger(kit.folder), kit.terms))
+    return signing.sign(key, "request", Farewell(nonce=new_nonce(), bookmark=bookmark))
 
 
 def strategy_class(settings: ServerSettings, folder: Path) -> type[EncryptedFedAvg]:

@@ -12,6 +12,7 @@ from fedcip_common.errors import InputError
 from fedcip_common.files import locked
 from fedcip_common.kit.kits import SERVER_FILE, ServerKit, ServerSecrets, open_kit
 from fedcip_common.kit.progress import Status, write_status
+from fedcip_common.protocol.parcels import Parcels
 
 LARGEST_KEY_FILE = 2**24
 
@@ -23,7 +24,9 @@ def open_server_kit(folder: Path) -> Iterator[ServerKit]:
         raise InputError(f"There is no server kit at {folder}.")
     with locked(folder, f"Another server is running on the kit {folder}."):
         refuse_secret_keys(folder)
-        yield open_kit(ServerSecrets, folder)
+        kit = open_kit(ServerSecrets, folder)
+        Parcels.of(folder).clear()
+        yield kit
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedcip_common.ckks.ciphertext import Ciphertext
 from fedcip_common.crypto import keys, signing
 from fedcip_common.flower.grid import is_simulated
 from fedcip_common.kit.bookmarks import Bookmark, read_bookmark
@@ -28,7 +27,7 @@ class Polling:
 
     poll_seconds: float = 0.25
     in_flight: int | None = None
-    """How many deliveries may await a reply. A grid that keeps them in our own memory needs a limit."""
+    """How many deliveries may await a reply. In a simulation, more would only fill the disk."""
 
 
 def polling_for(grid: Grid) -> Polling:
@@ -55,12 +54,10 @@ class Messenger:
         self._nonces: dict[int, bytes] = {}
         self._sent: dict[str, tuple[int, bytes]] = {}
 
-    def write(
-        self, node: int, kind: str, request: Request, timeout: float, ciphertext: Ciphertext | None = None
-    ) -> Message:
+    def write(self, node: int, kind: str, request: Request, timeout: float) -> Message:
         self._nonces[node] = request.nonce
         header = signing.sign(self._signing_key, "request", request)
-        return Message(wire.pack(header, ciphertext), node, kind, ttl=timeout)
+        return Message(wire.pack(header), node, kind, ttl=timeout)
 
     def send(self, grid: Grid, message: Message) -> str | None:
         """The message's id, or None if its node is gone."""

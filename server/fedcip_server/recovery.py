@@ -73,8 +73,10 @@ def gap(kit: ServerKit, history: History, order: Resuming) -> Gap:
     checkpoint, parent = None, history.head
     if not (history.final or history.halted):
         noise = Fingerprints(keys.new_key(), kit.terms.layout).blocks(Pattern("", 0), parent.levels)
-        model = plus(load_checkpoint(kit.folder, parent), ((number, each // NUDGE) for number, each in noise))
+        blocks = plus(
+            load_checkpoint(kit.folder, parent), ((number, each // NUDGE) for number, each in noise)
+        )
+        model = save_checkpoint(kit.folder, parent.number + 1, blocks)
         changes = {"number": parent.number + 1, "parent": parent.number, "digest": checkpoint_digest(model)}
         checkpoint = parent.model_copy(update=changes)
-        save_checkpoint(kit.folder, checkpoint.number, model)
     return Gap(since=min(order.since, parent.number), branch=order.branch, checkpoint=checkpoint)

@@ -143,14 +143,13 @@ class EncryptedFedAvg(Strategy):
         def deliveries() -> Iterator[Message]:
             for name, share in shares(self._samples).items():
                 yield self._deliver(name, checkpoint, (server_round, share))
-            self._deliveries.unload()  # The sum has its own copy, and the uploads need the room.
 
         return deliveries()
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Sum the uploads one at a time, and make the result the next checkpoint.
+        """Sum the uploads, and make the result the next checkpoint.
 
         If dropouts have left one upload heavier than all the others, the sum is discarded and nothing is
         recorded. The round is then held again among those who answered, with their shares worked out anew.
@@ -170,8 +169,8 @@ class EncryptedFedAvg(Strategy):
         )
         checkpoint = None
         if is_applied:
-            checkpoint, model = total.result(schedule.mark_written_in(server_round, self._history.branch))
-            self._deliveries.save(checkpoint, model)
+            checkpoint, model = total.save(schedule.mark_written_in(server_round, self._history.branch))
+            self._deliveries.keep(checkpoint, model)
         record = records.Round(
             round=server_round,
             uploads=total.digests,
@@ -206,11 +205,12 @@ class EncryptedFedAvg(Strategy):
         """Collect the confirmations, and close the ledger."""
         collector, coordinator = self._collector, self._coordinator
         for reply in replies:
-            name, answer = self._deliveries.open(reply)
+            name, answer, _ = self._deliveries.open(reply)
             if isinstance(answer, Confirmation):
                 collector.count(name, answer.assessment)
             else:
                 collector.blame(name, answer)
+        self._deliveries.parcels.clear()
         if not self._history.closing:
             coordinator.halt_if_reported(coordinator.final, collector.reported_garbage)
         metrics = collector.metrics(None, coordinator.schedule.final_cycle, True, self.aggregate_metric)
@@ -219,17 +219,17 @@ class EncryptedFedAvg(Strategy):
         return published
 
     def _sum(self, replies: Iterable[Message]) -> RoundSum:
-        total = RoundSum(self._kit.terms, self._history, self._deliveries.load(self._history.head))
+        total = RoundSum(self._kit, self._history, self._deliveries.load(self._history.head))
         for reply in replies:
-            name, answer = self._deliveries.open(reply)
+            name, answer, ciphertext = self._deliveries.open(reply)
             if not isinstance(answer, Upload):
                 self._collector.blame(name, answer)
-            elif fault := total.add(name, answer, reply.content):
+            elif fault := total.add(name, answer, ciphertext):
                 self._collector.blame(name, fault)
             else:
                 self._collector.count(name, answer.assessment)
                 self._collector.count_training(name, answer.training, self._samples[name])
-            del reply
+        self._deliveries.parcels.clear()
         self._collector.bytes_up = total.size
         return total
 

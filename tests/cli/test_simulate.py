@@ -8,10 +8,13 @@ import subprocess
 import sys
 import time
 
+import grpc
 import psutil
 import pytest
+from flwr.proto.control_pb2 import ListRunsRequest
 
-from fedcip_common.flower.control import LOOPBACK, Control, flower_environment, free_port
+from fedcip_common.flower.control import Control, free_port
+from fedcip_common.flower.environment import LOOPBACK, flower_environment
 from fedcip_common.supervision import supervised
 from harness.federations import final_copy, history, trace
 
@@ -65,12 +68,35 @@ def eventually(condition):
         time.sleep(0.05)
 
 
+def check_strangers_are_refused(family):
+    """Each port that the simulation has opened is Ray's, and answers no call without the token."""
+    calls = {
+        "gcs_server": "NodeInfoGcsService/GetAllNodeInfo",
+        "raylet": "NodeManagerService/GetSystemConfig",
+        "": "CoreWorkerService/GetCoreWorkerStats",
+    }
+    refused = set()
+    for each in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for port in {link.laddr.port for link in each.net_connections() if link.status == "LISTEN"}:
+                name = each.name() if each.name() in calls else ""
+                with (
+                    grpc.insecure_channel(f"{LOOPBACK}:{port}", [("grpc.enable_http_proxy", 0)]) as channel,
+                    pytest.raises(grpc.RpcError) as error,
+                ):
+                    channel.unary_unary(f"/ray.rpc.{calls[name]}")(b"", timeout=20)
+                print(each.name(), each.cmdline()[:3], port, error.value.code())
+                refused |= {name} if error.value.code() == grpc.StatusCode.UNAUTHENTICATED else set()
+    assert refused == set(calls)
+
+
 def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     out = tmp_path / "a run"
     settings.write_text(SETTINGS.replace("[federation]", 'train = "held:train"\n[federation]'))
     (tmp_path / "held.py").write_text(HELD)
     (tmp_path / "hold").touch()  # The second round lasts until the kill.
     first = start(tmp_path, "simulate", settings, "--out", out)
+    assert "train at a time, on" in first.stdout.readline()
     assert first.stdout.readline().startswith("round 1/6")
     family = psutil.Process(first.pid).children(recursive=True)
     names, addresses = set(), set()
@@ -81,6 +107,7 @@ def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
             addresses |= {end.ip for link in links for end in (link.laddr, link.raddr)}
     assert "raylet" in names
     assert {address.removeprefix("::ffff:") for address in addresses} == {LOOPBACK}
+    check_strangers_are_refused(family)
     os.killpg(first.pid, signal.SIGKILL)
     first.communicate()
     (tmp_path / "hold").unlink()
@@ -131,7 +158,8 @@ def test_plain_flwr_run_works_on_the_kits(tmp_path, settings):
         started = subprocess.run(
             [*sourced, *flwr_run], env=flower_environment(), capture_output=True, check=True
         )
-        eventually(lambda: control.outcome(int(json.loads(started.stdout)["run-id"])))
+        run = int(json.loads(started.stdout)["run-id"])
+        eventually(lambda: control.client.ListRuns(ListRunsRequest(run_id=run)).run_dict[run].finished_at)
     assert trace(out, final_copy(out, "b")).accused == ("b",)
 
 

@@ -1,7 +1,6 @@
 """Damaged uploads, checkpoints and ledgers are refused, and cost no memory."""
 
 import json
-import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedcip_common.ckks import public
+from fedcip_common.ckks import public, seal
 from fedcip_common.ckks.ciphertext import Ciphertext
-from fedcip_common.ckks.seal import fields_of
 from fedcip_common.ckks.secret import CkksKey
-from harness.fuzzing import compressed
+from fedcip_common.model.layout import blocks_of
 
 
 def test_every_damaged_input_is_refused_or_sound_under_a_cap_on_memory():
@@ -25,16 +23,13 @@ def test_every_damaged_input_is_refused_or_sound_under_a_cap_on_memory():
     assert resident[-1] < resident[1] + 8 and all(each["refused"] > 200 for each in results.values())
 
 
-def test_seal_never_sees_a_count_that_is_not_ours(monkeypatch):
-    block = CkksKey.generate().encrypt(np.arange(5)).blocks[0]
-    fields = bytearray(fields_of(block))
-    fields[33:41], fields[89:97] = struct.pack("<Q", 0), struct.pack("<Q", 25_000_000)
-    monkeypatch.setattr("fedcip_common.ckks.seal.load", None)
-    for length in (100, len(fields)):
-        with pytest.raises(ValueError, match="not a ciphertext of this scheme"):
-            public.load_block(compressed(block, fields[:length]))
+def test_seal_never_sees_a_block_that_it_saved_itself_from_a_member():
+    """Its loader allocates whatever the counts in such a block ask for."""
+    saved = seal.save(public.load_block(next(CkksKey.generate().encrypt(np.arange(5), blocks_of(5)))))
+    with pytest.raises(ValueError, match="not a ciphertext of this scheme"):
+        public.check_upload(Ciphertext.of([saved]), 1)
 
 
-def test_a_part_of_countless_tiny_blocks_is_refused_at_once():
-    with pytest.raises(ValueError, match="over 11 blocks"):
-        Ciphertext.from_parts([b"\x01\0\0\0x" * 1_000_000])
+def test_a_parcel_of_countless_tiny_blocks_is_refused_at_once():
+    with pytest.raises(ValueError, match="cut short"):
+        public.check_upload(Ciphertext(b"\x01\0\0\0x" * 1_000_000), 1)

@@ -72,10 +72,13 @@ def test_a_stream_can_be_entered_anywhere(start, length):
     assert np.array_equal(keys.stream(KEY, length, start), keys.stream(KEY, 200)[start : start + length])
 
 
-@pytest.mark.parametrize(("most_blocks", "covered"), [(22, 22), (None, LAYOUT.blocks)])
+@pytest.mark.parametrize(("most_blocks", "covered"), [(22, 22), (None, len(LAYOUT.blocks))])
 def test_a_pattern_has_the_asked_strength_and_touches_only_carriers(most_blocks, covered):
     patterns = Fingerprints(KEY, Layout(tensors=LAYOUT.tensors, most_blocks=most_blocks))
-    blocks, steps = dict(patterns.blocks(Pattern("a"), (-16, -8))), np.zeros(LAYOUT.blocks * BLOCK, np.int64)
+    blocks, steps = (
+        dict(patterns.blocks(Pattern("a"), (-16, -8))),
+        np.zeros(len(LAYOUT.blocks) * BLOCK, np.int64),
+    )
     for number, values in blocks.items():
         steps[number * BLOCK : (number + 1) * BLOCK] = values
     added = LAYOUT.from_steps(steps)

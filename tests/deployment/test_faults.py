@@ -120,7 +120,7 @@ def test_a_short_cut_during_an_upload_costs_nothing(stage):
     assert VICTIM in applied(stage, number).uploads
 
 
-@pytest.mark.parametrize("part", ["flwr-serverapp", "flower-superlink", "the launcher"])
+@pytest.mark.parametrize("part", ["flwr-serverapp", "flower.gate", "the launcher"])
 def test_a_killed_server_repeats_only_the_round_in_flight(stage, part):
     before = repeated_rounds(stage)
     trainer, number = hold_round(stage)
@@ -158,7 +158,7 @@ def test_a_full_disk_pauses_the_run_and_wastes_no_round(stage):
     before, ballast = repeated_rounds(stage), stage.volume("server") / "ballast"
     trainer, number = hold_round(stage)
 
-    def fill():  # Again and again, since the server frees its database when it fails.
+    def fill():  # Again and again, since the server frees its parcels when it fails.
         with pytest.raises(OSError, match="No space left"), ballast.open("ab", buffering=0) as file:
             while True:
                 file.write(bytes(2**20))

@@ -12,7 +12,8 @@ from fedcip_client.launch.node import changed_settings
 from fedcip_common.config.loading import load_settings
 from fedcip_common.config.models import LocalSettings
 from fedcip_common.errors import InputError
-from fedcip_common.flower.control import LOOPBACK, free_port
+from fedcip_common.flower.control import free_port
+from fedcip_common.flower.environment import LOOPBACK
 from fedcip_common.flower.fleet import Fleet
 from fedcip_common.kit.credentials import read_contact
 from harness import federations

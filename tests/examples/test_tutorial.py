@@ -4,7 +4,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from fedcip_common.flower.control import flower_environment
+from fedcip_common.flower.environment import flower_environment
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 

@@ -20,7 +20,7 @@ from fedcip_common.protocol import wire
 from fedcip_common.protocol.messages import Failure, TrainRequest
 from harness.federations import final_copy, history, make, owner, trace
 from tests.support.models import TINY
-from tests.support.tampering import opened, replaced, resigned, when
+from tests.support.tampering import encrypted, opened, parcels_of, replaced, resigned, when
 
 EVERYONE = {"clients": 4, "fraction": 1, "rounds": 3}
 
@@ -39,7 +39,7 @@ def with_weight(value):
 
 
 def flipped_bit(folder, request, respond, earlier):
-    body, ciphertext = opened(respond(request))
+    body, ciphertext = opened(folder, respond(request))
     block = bytearray(ciphertext.blocks[0])
     block[len(block) // 2] ^= 1
     return resigned(folder, request, body, replaced(ciphertext, 0, bytes(block)))
@@ -47,52 +47,65 @@ def flipped_bit(folder, request, respond, earlier):
 
 def truncated(folder, request, respond, earlier):
     reply = respond(request)
-    array = reply.content["ciphertext"]["000000"]
-    array.data = array.data[:-100]
+    upload = parcels_of(folder, request)[1]
+    upload.write_bytes(upload.read_bytes()[:-100])
+    return reply
+
+
+def never_uploaded(folder, request, respond, earlier):
+    reply = respond(request)
+    parcels_of(folder, request)[1].unlink()
     return reply
 
 
 def truncated_with_its_own_digest(folder, request, respond, earlier):
-    body, ciphertext = opened(respond(request))
+    body, ciphertext = opened(folder, respond(request))
     short = Ciphertext.of([ciphertext.blocks[0][:-100]])
     return resigned(folder, request, body, short, digest=short.digest)
 
 
 def replayed_message(folder, request, respond, earlier):
-    return Message(earlier.content, reply_to=request)
+    return Message(earlier[0].content, reply_to=request)
 
 
 def replayed_ciphertext(folder, request, respond, earlier):
-    ciphertext = opened(earlier)[1]
-    return resigned(folder, request, opened(respond(request))[0], ciphertext, digest=ciphertext.digest)
+    ciphertext = earlier[1]
+    return resigned(
+        folder, request, opened(folder, respond(request))[0], ciphertext, digest=ciphertext.digest
+    )
 
 
 def wrong_key(folder, request, respond, earlier):
     key = CkksKey.generate()
-    ciphertext = key.encrypt(np.zeros(10, np.int64))
+    ciphertext = encrypted(key, np.zeros(10, np.int64))
     return resigned(
-        folder, request, opened(respond(request))[0], ciphertext, digest=ciphertext.digest, key_id=key.id
+        folder,
+        request,
+        opened(folder, respond(request))[0],
+        ciphertext,
+        digest=ciphertext.digest,
+        key_id=key.id,
     )
 
 
 def in_anothers_name(folder, request, respond, earlier):
-    body, ciphertext = opened(respond(request))
+    body, ciphertext = opened(folder, respond(request))
     return resigned(folder, request, body.model_copy(update={"client": "client-00"}), ciphertext)
 
 
 def unsigned(folder, request, respond, earlier):
     reply = respond(request)
     header = wire.header_of(reply.content).replace(b'"tested":', b'"tested":1')
-    return Message(wire.pack(header, opened(reply)[1]), reply_to=request)
+    return Message(wire.pack(header), reply_to=request)
 
 
 def absurd_levels(folder, request, respond, earlier):
-    return resigned(folder, request, *opened(respond(request)), levels=(10**6,))
+    return resigned(folder, request, *opened(folder, respond(request)), levels=(10**6,))
 
 
 def damaged_delivery(folder, request, respond, earlier):
-    array = request.content["ciphertext"]["000000"]
-    array.data = array.data[:500] + bytes(8) + array.data[508:]
+    content = (delivery := parcels_of(folder, request)[0]).read_bytes()
+    delivery.write_bytes(content[:500] + bytes(8) + content[508:])
     return respond(request)
 
 
@@ -104,6 +117,7 @@ def damaged_delivery(folder, request, respond, earlier):
         (with_weight(1e4), "out-of-range"),
         (flipped_bit, "corrupt"),
         (truncated, "corrupt"),
+        (never_uploaded, "corrupt"),
         (truncated_with_its_own_digest, "corrupt"),
         (replayed_message, "replayed"),
         (replayed_ciphertext, "replayed"),
@@ -122,21 +136,22 @@ def test_a_bad_upload_is_left_out_of_the_sum_and_recorded(tmp_path, misbehave, f
     patience = {"round-timeout": 0.2} if fault == "timeout" else {}
     folder, earlier = make(tmp_path, task=TINY, federation=EVERYONE | patience), {}
     kit = owner(folder)
-    key, size = CkksKey(kit.secrets.ckks_key), kit.terms.layout.size
-    expected = key.decrypt(load_checkpoint(folder / "server", history(folder).head), size)
+    key, blocks = CkksKey(kit.secrets.ckks_key), kit.terms.layout.blocks
+    expected = key.decrypt(load_checkpoint(folder / "server", history(folder).head), blocks)
 
     def tamper(name, request, respond):
         if (name, round_of(request)) == ("client-01", 2):
             return misbehave(folder, request, respond, earlier[name])
-        earlier[name] = reply = respond(request)
+        reply = respond(request)
+        earlier[name] = reply, opened(folder, reply)[1]
         if round_of(request):
-            expected[:] += key.decrypt(opened(reply)[1], size)
+            expected[:] += key.decrypt(opened(folder, reply)[1], blocks)
         return reply
 
     run(folder, tamper)
     past = history(folder)
     assert [each.faults for each in past.rounds] == [{}, {"client-01": fault}, {}]
-    assert np.array_equal(key.decrypt(load_checkpoint(folder / "server", past.head), size), expected)
+    assert np.array_equal(key.decrypt(load_checkpoint(folder / "server", past.head), blocks), expected)
     assert past.checkpoints[2].marks["client-01"] == (1,) and past.checkpoints[2].marks["client-00"] == (2,)
 
 
@@ -150,11 +165,7 @@ def test_a_member_answers_only_what_the_server_signed_for_it(tmp_path):
         if name == "client-01" and round_of(request):
             body = signing.unverified_body(wire.header_of(request.content))
             forged = signing.sign(insider, "request", TrainRequest.model_validate_json(body))
-            ciphertext = {"ciphertext": request.content["ciphertext"]}
-            for content in (
-                earlier["client-00"],
-                *({**wire.pack(each), **ciphertext} for each in (body, forged)),
-            ):
+            for content in (earlier["client-00"], *map(wire.pack, (body, forged))):
                 request.content = RecordDict(dict(content))
                 replies.append(respond(request))
             request.content = earlier[name]
@@ -225,8 +236,10 @@ def test_garbage_halts_the_run_until_the_owner_ends_it_on_the_last_sound_model(t
     folder = make(tmp_path, task=TINY, federation=EVERYONE)
 
     def garbage(request, respond):
-        ciphertext = CkksKey.generate().encrypt(np.zeros(10, np.int64))
-        return resigned(folder, request, opened(respond(request))[0], ciphertext, digest=ciphertext.digest)
+        ciphertext = encrypted(CkksKey.generate(), np.zeros(10, np.int64))
+        return resigned(
+            folder, request, opened(folder, respond(request))[0], ciphertext, digest=ciphertext.digest
+        )
 
     with pytest.raises(RunStoppedError, match=f"Checkpoint {round_number} decrypts to garbage"):
         run(folder, when("client-01", round_number, garbage))
@@ -250,7 +263,7 @@ def test_the_owner_lifts_a_false_alarm_once(tmp_path):
         return resigned(
             folder,
             request,
-            opened(respond(request))[0].model_copy(update={"answer": Failure(code="off-grid")}),
+            opened(folder, respond(request))[0].model_copy(update={"answer": Failure(code="off-grid")}),
         )
 
     for round_number in (2, 3):

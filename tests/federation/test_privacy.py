@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader
 from fedcip.testing import round_of, run, unreachable
 from fedcip_client import training
 from fedcip_client.data.batches import Loaded, loader_of
-from fedcip_common.ckks.ciphertext import Ciphertext, split
+from fedcip_common.ckks.ciphertext import Ciphertext
+from fedcip_common.ckks.compact import WHOLE_BYTES
 from fedcip_common.ckks.secret import CkksKey, GarbageError
 from fedcip_common.config.schedule import hides_each, shares
 from fedcip_common.crypto import keys, signing
@@ -49,10 +50,10 @@ def models_in(content, kit):
     key, layout = CkksKey(kit.secrets.ckks_key), kit.terms.layout
     if content[8:9] == b"{":
         yield safetensors.numpy.load(content)
-    start = content.find(b"\x5e\xa1\x10\x04\x03")  # SEAL's header.
+    start = content.find(WHOLE_BYTES.to_bytes(4, "little"))
     try:
-        if start >= 4:
-            yield layout.from_steps(key.decrypt(Ciphertext.of(split(content[start - 4 :])), layout.size))
+        if start >= 0:
+            yield key.weights(Ciphertext(content[start:]), layout)
     except ValueError, GarbageError:
         return
 
@@ -141,7 +142,7 @@ def test_a_sum_that_dropouts_leave_to_one_client_is_never_shown(tmp_path):
 
     def tamper(name, request, respond):
         if not round_of(request):
-            body, _ = opened(reply := respond(request))
+            body, _ = opened(folder, reply := respond(request))
             return (
                 resigned(folder, request, body, samples=counts[name])
                 if body.answer.kind == "joining"

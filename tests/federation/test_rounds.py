@@ -22,7 +22,7 @@ from fedcip_tracer.evidence import open_evidence
 from harness.federations import final_copy, history, make, owner, received, trace, trained
 from tests.support import models
 from tests.support.models import TINY
-from tests.support.tampering import opened
+from tests.support.tampering import opened, parcels_of
 
 NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -69,7 +69,7 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
             at_random = np.floor(change.astype("f4") * (share / steps).astype("f4") + dither)
             update = np.where(wide, np.trunc(share * change / steps), at_random)
             marked = region_of(folder, name).positions
-            update[marked] = key.decrypt(opened(reply)[1], layout.size)[marked]
+            update[marked] = key.decrypt(opened(folder, reply)[1], layout.blocks)[marked]
             expected[:] += update
         return reply
 
@@ -77,7 +77,7 @@ def test_the_decrypted_sum_is_a_fixed_point_fedavg_bit_for_bit(tmp_path, monkeyp
     monkeypatch.setattr("fedcip_client.member.change_in_steps", dithered)
     run(folder, add_to_reference)
     last = load_checkpoint(folder / "server", history(folder).head)
-    total, remainders = np.split(key.decrypt(last, layout.size).astype(np.int64), [layout.values])
+    total, remainders = np.split(key.decrypt(last, layout.blocks).astype(np.int64), [layout.values])
     total[wide] = total[wide] * 2**REMAINDER_BITS + remainders
     assert np.array_equal(total, expected)
     assert any(tensor.role == "statistic" for tensor in layout.packed) == (model == "cnn-bn")
@@ -100,7 +100,7 @@ def test_each_delivery_and_its_checkpoint_are_on_disk_before_it_is_sent(tmp_path
     folder, checked = make(tmp_path, task=TINY), Counter()
 
     def check(name, request, respond):
-        if "ciphertext" in request.content:
+        if parcels_of(folder, request)[0].exists():
             past = history(folder)
             delivery = [each for each in past.deliveries if each.client == name][-1]
             assert (delivery.round, delivery.checkpoint) == (round_of(request), past.head.number)

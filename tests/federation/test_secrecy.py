@@ -24,7 +24,7 @@ from fedcip_common.model.layout import FRACTION_BITS
 from fedcip_common.protocol import wire
 from harness.federations import history, make, owner
 from tests.support.models import TINY, Indiscreet
-from tests.support.tampering import opened
+from tests.support.tampering import opened, parcels_of
 
 
 class Scanner:
@@ -68,6 +68,8 @@ def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_pa
     kit, train, messages, files, tensors = owner(folder), training.train, [], set(), []
     layout, key = kit.terms.layout, CkksKey(kit.secrets.ckks_key)
 
+    parcels = []
+
     def watched(model, *arguments):
         train(model, *arguments)
         tensors.extend(weights_of(model, layout).values())
@@ -79,8 +81,10 @@ def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_pa
         snapshot()
         monkeypatch.setattr(Indiscreet, "failing", name == "client-02" and round_of(request) == 1)
         messages.extend([request, reply := respond(request)])
-        if update := opened(reply)[1]:
-            tensors.extend(layout.from_steps(key.decrypt(update, layout.size)).values())
+        snapshot()
+        parcels.extend(path.read_bytes() for path in parcels_of(folder, request) if path.exists())
+        if update := opened(folder, reply)[1]:
+            tensors.extend(key.weights(update, layout).values())
         return reply
 
     monkeypatch.setattr(training, "train", watched)
@@ -120,11 +124,12 @@ def test_no_message_and_no_file_of_the_servers_holds_a_weight_or_a_secret(tmp_pa
         header = json.loads(wire.header_of(message.content))
         if bookmark := header["body"].pop("bookmark", None):  # The server's own words, so no channel.
             read_bookmark(owner(folder).terms.server_key, bookmark.encode())
-        assert set(message.content) <= {"header", "ciphertext"}
+        assert set(message.content) == {"header"}
         assert len(json.dumps(header, separators=",:")) < 600
-        for array in message.content.get("ciphertext", {}).values():
-            with pytest.raises(GarbageError):
-                stranger.decrypt(Ciphertext.from_parts([array.data]), 1)
+    assert len(parcels) > 20 and files >= set(parcels)
+    for parcel in parcels:
+        with pytest.raises(GarbageError):
+            stranger.weights(Ciphertext(parcel), layout)
 
 
 def test_a_node_without_a_usable_kit_sends_no_error_text(tmp_path):

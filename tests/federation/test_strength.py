@@ -78,7 +78,9 @@ def test_a_whole_cohort_cannot_vote_the_fingerprint_away_in_the_last_round(tmp_p
         when(
             None,
             4,
-            lambda request, respond: resigned(folder, request, *opened(respond(request)), levels=floor),
+            lambda request, respond: resigned(
+                folder, request, *opened(folder, respond(request)), levels=floor
+            ),
         ),
     )
     *_, before, last = history(folder).checkpoints

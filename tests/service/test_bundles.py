@@ -141,7 +141,7 @@ def test_an_innocent_framed_by_a_doctored_copy_is_cleared_without_it(dispute, fe
     )
     steps = layout.to_steps(evidence.owners_copy)
     for number, block in patterns.blocks(Pattern(INNOCENT), evidence.ledger.history.head.levels):
-        part = steps[number * block.size :][: block.size]
+        part = steps[layout.blocks[number]]
         part -= block[: part.size] // 16
     doctored = layout.from_steps(steps)
     report = audit(Scope((replace(evidence, owners_copy=doctored),)), dispute.suspects)

@@ -43,7 +43,7 @@ def test_only_declared_metrics_leave_a_member_and_none_keeps_it_from_training(ma
     headers = []
 
     def watch(name, request, respond):
-        headers.append(opened(reply := respond(request))[0].model_dump_json())
+        headers.append(opened(folder, reply := respond(request))[0].model_dump_json())
         return reply
 
     run(folder, watch)

@@ -191,7 +191,7 @@ def _earlier(
         for number, (checkpoint, content) in files.items():
             with suppress(GarbageError, ValueError):
                 model = parse_checkpoint(content, checkpoint, kit.secrets.signing_key)
-                weights = layout.from_steps(key.decrypt(model, layout.size))
+                weights = key.weights(model, layout)
                 models[number] = {tensor.name: weights[tensor.name] for tensor in layout.carriers}
         return models
 
@@ -218,4 +218,4 @@ def _copies(
             if checkpoint_path(folder, checkpoint.number).exists():
                 with suppress(GarbageError):
                     model = load_checkpoint(folder, checkpoint, kit.secrets.signing_key)
-                    yield checkpoint, layout.from_steps(key.decrypt(model, layout.size))
+                    yield checkpoint, key.weights(model, layout)

@@ -8,18 +8,21 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Message
 
 from fedcip_common.config.models import LocalSettings
 from fedcip_common.errors import InputError
-from fedcip_common.kit.kits import ClientSecrets, open_kit
+from fedcip_common.kit.kits import KNOWN_ANSWER_FILE, ClientSecrets, open_kit
 from fedcip_common.logs import show_logs
+from fedcip_common.protocol.parcels import Parcels
 
 
 class WorkerEndedError(Exception):
@@ -32,11 +35,20 @@ class Worker:
         self._kit, self._blank = kit, blank
         self._start()
 
-    def prepare(self, settings: LocalSettings) -> tuple[int, str]:
-        """Loads the model and the data. Returns the samples and the device, or raises InputError."""
+    def check_device(self, settings: LocalSettings) -> str:
+        """Like the next two, it says what it has found, or raises InputError."""
+        return self._check(_check_device, settings)
+
+    def check_model(self, settings: LocalSettings) -> str:
+        return self._check(_check_model, settings)
+
+    def check_data(self, settings: LocalSettings) -> str:
+        return self._check(_check_data, settings)
+
+    def _check(self, job: Callable[[Path, LocalSettings], str], settings: LocalSettings) -> str:
         try:
-            return self._call(_prepare, settings, lambda: True)
-        except WorkerEndedError as error:  # Both may be the user's code.
+            return self._call(job, settings, lambda: True)
+        except WorkerEndedError as error:  # It may be the user's code.
             raise InputError(f"Cannot load the model and the data. {error}") from None
 
     def respond(self, message: Message, is_wanted: Callable[[], bool]) -> Message:
@@ -79,6 +91,12 @@ class Worker:
         return result
 
 
+@contextmanager
+def working(kit: Path) -> Iterator[Worker]:
+    with TemporaryDirectory(prefix="fedcip-") as blank, closing(Worker(kit, Path(blank))) as worker:
+        yield worker
+
+
 def _work(pipe: Connection, kit: Path, blank: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -100,15 +118,31 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _prepare(kit: Path, settings: LocalSettings) -> tuple[int, str]:
-    from fedcip_client.task import choose_device, load_task
+def _check_device(_: Path, settings: LocalSettings) -> str:
+    from fedcip_client.task import describe_device
 
-    task = load_task(open_kit(ClientSecrets, kit), settings, joining=True)
-    return len(task.train), str(choose_device(settings.device))
+    return describe_device(settings.device)
+
+
+def _check_model(folder: Path, settings: LocalSettings) -> str:
+    from fedcip_client.task import load_model
+
+    load_model(kit := open_kit(ClientSecrets, folder), settings)
+    is_compared = (folder / KNOWN_ANSWER_FILE).exists()
+    return kit.terms.model + ", which computes what the owner's does" * is_compared
+
+
+def _check_data(folder: Path, settings: LocalSettings) -> str:
+    from fedcip_client.task import load_task
+
+    task = load_task(
+        open_kit(ClientSecrets, folder), settings.model_copy(update={"device": "cpu"}), joining=True
+    )
+    part = f"share {share.index + 1} of {share.of} of " if (share := settings.share) else ""
+    return f"{len(task.train):,} samples: {part}{settings.loaders or settings.dataset}"
 
 
 def _respond(kit: Path, message: Message) -> Message:
-    from fedcip_client.app import app
+    from fedcip_client.app import app, node_context
 
-    metadata = message.metadata
-    return app(message, Context(metadata.run_id, metadata.dst_node_id, {"kit": str(kit)}, RecordDict(), {}))
+    return app(message, node_context(kit, Parcels.of(kit)))

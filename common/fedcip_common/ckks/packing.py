@@ -1,8 +1,9 @@
 """How a block of fixed-point values lies in the residues of a CKKS plaintext. Pure arithmetic, with no key.
 
-Each of the three primes has a row of residues. A residue holds two values of 30 bits, so adding plaintexts
-adds the values. A row's last residue is a weighted sum of its values, which adds up in the same way. Garbage
-breaks that sum, and so does a value that has outgrown its 30 bits and carried into its neighbour.
+Each of the three primes has a row of residues. A residue holds two *lanes* of 30 bits, or in a block of over
+BLOCK values three of 20, so adding plaintexts adds the values. A row's last residue is a weighted sum of its
+values, which adds up in the same way. Garbage breaks that sum, and so does a value that has outgrown its lane
+and carried into its neighbour.
 """
 
 import numpy as np
@@ -15,14 +16,10 @@ DEGREE = 8192
 PRIMES = (2**60 - 163_839, 2**60 - 98_303, 2**60 - 16_383)
 SCALE = 2**16 + 1
 """A fourth prime. Every plaintext is a multiple of it, so noise of up to half its size rounds away."""
-LANE_BITS = 30
-CAPACITY = 2 ** (LANE_BITS - 1) - 2
-"""The largest size of a value, or of a sum."""
-OFFSET = (1 + 2**LANE_BITS) * 2 ** (LANE_BITS - 1)
-"""Added to a residue, it makes both its values positive."""
+RESIDUE_BITS = 60
 
 _PRIMES = np.array(PRIMES)[:, None]
-_WEIGHTS = (keys.stream(bytes(keys.KEY_BYTES), 8 * (DEGREE - 1)).view("<u4") >> 13 | 1).astype(np.int64)
+_WEIGHTS = (keys.stream(bytes(keys.KEY_BYTES), 12 * (DEGREE - 1)).view("<u4") >> 13 | 1).astype(np.int64)
 """Public, and of 19 bits, so that a row's weighted sum fits an int64."""
 
 
@@ -30,31 +27,50 @@ class GarbageError(Exception):
     """A ciphertext does not hold fixed-point values under this key."""
 
 
+def lanes_for(size: int) -> int:
+    """Of a block of so many values."""
+    return 2 if size <= BLOCK else 3
+
+
+def capacity(lanes: int) -> int:
+    """The largest size of a value, or of a sum."""
+    return (1 << RESIDUE_BITS // lanes - 1) - 2
+
+
+def offset(lanes: int) -> int:
+    """Added to a residue, it makes all its values positive."""
+    return sum(1 << (lane + 1) * (RESIDUE_BITS // lanes) - 1 for lane in range(lanes))
+
+
 def pack(values: Integers) -> NDArray[np.int64]:
-    """The rows of up to a block of values. Raises OverflowError if one is too large."""
-    if values.max() > CAPACITY or values.min() < -CAPACITY:
-        raise OverflowError(f"A value of over {CAPACITY:,} steps does not fit a ciphertext.")
-    values = values.astype(np.int64, copy=False)
-    if values.size < BLOCK:
-        values = np.pad(values, (0, BLOCK - values.size))
-    lanes = values.reshape(len(PRIMES), 2, DEGREE - 1)
-    rows = np.empty((len(PRIMES), DEGREE), np.int64)
-    np.add(lanes[:, 1] << LANE_BITS, lanes[:, 0], out=rows[:, :-1])
-    rows[:, -1:] = _check(values)
+    """The rows of a block of values. Raises OverflowError if one is too large."""
+    lanes = lanes_for(values.size)
+    if max(int(values.max()), -int(values.min())) > capacity(lanes):
+        raise OverflowError(f"A value of over {capacity(lanes):,} steps does not fit a ciphertext.")
+    block, rows = (
+        np.zeros((len(PRIMES), lanes, DEGREE - 1), np.int64),
+        np.empty((len(PRIMES), DEGREE), np.int64),
+    )
+    block.reshape(-1)[: values.size] = values
+    rows[:, :-1], rows[:, -1:] = block[:, -1], _check(block)
+    for lane in reversed(range(lanes - 1)):
+        rows[:, :-1] <<= RESIDUE_BITS // lanes
+        rows[:, :-1] += block[:, lane]
     rows += rows >> 63 & _PRIMES
     return rows
 
 
-def unpack(rows: NDArray[np.int64]) -> NDArray[np.int32]:
-    """A block's values, from rows to which OFFSET has been added."""
-    block = np.empty(BLOCK, np.int64)
-    lanes = block.reshape(len(PRIMES), 2, DEGREE - 1)
-    np.bitwise_and(rows[:, :-1], 2**LANE_BITS - 1, out=lanes[:, 0])
-    np.right_shift(rows[:, :-1], LANE_BITS, out=lanes[:, 1])
-    block -= 2 ** (LANE_BITS - 1)
-    if ((rows[:, -1:] - OFFSET) % _PRIMES != _check(block)).any():
+def unpack(rows: NDArray[np.int64], size: int) -> NDArray[np.int32]:
+    """A block's `size` values, from rows to which the offset has been added."""
+    lanes = lanes_for(size)
+    block, bits = np.empty((len(PRIMES), lanes, DEGREE - 1), np.int64), RESIDUE_BITS // lanes
+    for lane in range(lanes):
+        np.right_shift(rows[:, :-1], lane * bits, out=block[:, lane])
+    block &= 2**bits - 1
+    block -= 2 ** (bits - 1)
+    if ((rows[:, -1:] - offset(lanes)) % _PRIMES != _check(block)).any():
         raise GarbageError("The model decrypts to garbage.")
-    return block.astype(np.int32)
+    return block.reshape(-1)[:size].astype(np.int32)
 
 
 def times_scale(rows: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -69,5 +85,6 @@ def times_scale(rows: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _check(block: Integers) -> Integers:
-    sums: Integers = np.einsum("rv,v->r", block.reshape(len(PRIMES), -1), _WEIGHTS)
+    rows = block.reshape(len(PRIMES), -1)
+    sums: Integers = np.einsum("rv,v->r", rows, _WEIGHTS[: rows.shape[1]])
     return np.asarray(sums[:, None] % _PRIMES)

@@ -28,7 +28,9 @@ class _Channel:
             self.stream = end.makefile("rwb")
 
     def send(self, item: object) -> None:
-        pickle.dump(item, self.stream, pickle.HIGHEST_PROTOCOL)
+        pickler = pickle.Pickler(self.stream, pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = {memoryview: lambda view: (memoryview, (pickle.PickleBuffer(view),))}
+        pickler.dump(item)
         self.stream.flush()
 
     def receive(self) -> Any:

@@ -1,6 +1,6 @@
 """The half of CKKS that needs no key: parameters, encoding and addition. The server has this half only."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tenseal import sealapi
 
-from fedcip_common.ckks import seal
+from fedcip_common.ckks import compact, seal
 from fedcip_common.ckks.ciphertext import Blob, Ciphertext
 from fedcip_common.ckks.packing import DEGREE, PRIMES, SCALE, pack
-from fedcip_common.ckks.seal import load, save
+from fedcip_common.ckks.pool import parallel_map
 from fedcip_common.model.layout import Integers
 
 _KEY_PRIME = 114_689
@@ -37,7 +37,16 @@ def evaluator() -> Any:
 
 def load_block(blob: Blob) -> Any:
     """Raises ValueError unless it is a block of ours."""
-    return seal.load_ciphertext(context(), blob, SCALE)
+    return seal.ciphertext(context(), compact.read(_compacted(blob)), SCALE)
+
+
+def save_block(ciphertext: Any) -> bytes:
+    return compact.write(seal.block_of(seal.save(ciphertext)))
+
+
+def _compacted(blob: Blob) -> Blob:
+    """Version 1 of a checkpoint has its blocks as SEAL saves them."""
+    return blob if compact.is_compact(blob) else compact.write(seal.block_of(blob))
 
 
 def plaintext_of(rows: NDArray[np.int64]) -> Any:
@@ -45,53 +54,41 @@ def plaintext_of(rows: NDArray[np.int64]) -> Any:
     return seal.plaintext(context(), rows, SCALE)
 
 
-def encode(values: Integers) -> Any:
-    """Up to a block of fixed-point values. Raises OverflowError if one is too large."""
-    return plaintext_of(pack(values))
-
-
-def plus(model: Ciphertext, additions: Iterable[tuple[int, Integers]]) -> Ciphertext:
-    """A copy with fixed-point values added to some blocks, whose numbers come in order."""
-
-    def blocks() -> Iterator[Blob]:
-        done = 0
-        for number, values in additions:
-            yield from model.blocks[done:number]
-            total, done = load_block(model.blocks[number]), number + 1
-            evaluator().add_plain_inplace(total, encode(values))
-            yield save(total)
-        yield from model.blocks[done:]
-
-    return Ciphertext.of(blocks())
+def plus(model: Ciphertext, additions: Iterable[tuple[int, Integers]]) -> Iterator[Blob]:
+    """Its blocks, with fixed-point values added to some, whose numbers come in order."""
+    done = 0
+    for number, values in additions:
+        yield from map(_compacted, model.blocks[done:number])
+        yield compact.plus_plaintext(_compacted(model.blocks[number]), pack(values))
+        done = number + 1
+    yield from map(_compacted, model.blocks[done:])
 
 
 def is_secret_key(blob: bytes) -> bool:
     try:
-        load(sealapi.SecretKey(), context(), blob)
+        seal.load(sealapi.SecretKey(), context(), blob)
     except ValueError:
         return False
     return True
 
 
-class Sum:
-    """A model to which uploads are added one at a time."""
+def check_upload(upload: Ciphertext, blocks: int) -> None:
+    """Raises ValueError unless it can be added to a model of so many blocks."""
+    if len(upload.blocks) != blocks:
+        raise ValueError(f"it has {len(upload.blocks)} blocks, not {blocks}")
+    for blob in upload.blocks:
+        if not compact.read(blob).seed:  # Or it could cancel the random half of the sum.
+            raise ValueError("it is not freshly encrypted")
 
-    def __init__(self, model: Ciphertext) -> None:
-        self._blocks = [load_block(blob) for blob in model.blocks]
 
-    def add(self, upload: Ciphertext) -> None:
-        """Add the whole upload, or raise ValueError and add none of it."""
-        if len(upload.blocks) != len(self._blocks):
-            raise ValueError(f"it has {len(upload.blocks)} blocks, not {len(self._blocks)}")
-        for number, blob in enumerate(upload.blocks):
-            try:
-                total = load_block(blob)
-                evaluator().add_inplace(total, self._blocks[number])
-            except (ValueError, RuntimeError) as error:
-                for added in range(number):  # Arithmetic modulo the prime is exact, so this undoes it.
-                    evaluator().sub_inplace(self._blocks[added], load_block(upload.blocks[added]))
-                raise ValueError(str(error)) from error
-            self._blocks[number] = total
+def summed(terms: Sequence[Ciphertext], cores: int = 1) -> Iterator[bytes]:
+    """The blocks of the sum, of which only a few are in memory at a time."""
+    return parallel_map(_sum_of, list(zip(*(each.blocks for each in terms), strict=True)), cores)
 
-    def result(self) -> Ciphertext:
-        return Ciphertext.of(save(block) for block in self._blocks)
+
+def _sum_of(blobs: Iterable[Blob]) -> bytes:
+    ciphertexts = map(load_block, blobs)
+    total = next(ciphertexts)
+    for each in ciphertexts:
+        evaluator().add_inplace(total, each)
+    return save_block(total)

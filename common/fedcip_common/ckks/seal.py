@@ -17,13 +17,15 @@ from numpy.typing import NDArray
 from tenseal import sealapi
 
 from fedcip_common.ckks.ciphertext import Blob
+from fedcip_common.ckks.compact import SEED_BYTES, Block
 from fedcip_common.ckks.packing import DEGREE, PRIMES
 
 _HEADER = struct.Struct("<HBBBBHQ")
 _MAGIC, _VERSION, _PLAIN = 0xA15E, (4, 3), 0
-_ROWS, _SEED_BYTES = len(PRIMES) + 1, 64
+_ROWS = len(PRIMES) + 1
 _LARGEST = 2**20
 """In bytes, uncompressed: twice our largest object."""
+_CIPHERTEXT_HEAD = struct.calcsize("<4Q?3QdQ") + _HEADER.size + 8
 _CLOSE_ON_EXEC = 1
 
 
@@ -85,34 +87,22 @@ def fields_of(blob: Blob) -> memoryview:
         raise ValueError(str(error)) from error
 
 
-def load_ciphertext(context: Any, blob: Blob, scale: float) -> Any:
-    """SEAL allocates whatever a count asks for, so it sees only a ciphertext whose every count is ours."""
-    fields = fields_of(blob)
-    head, tail = _forms(context, scale).get(len(fields), (None, b""))
-    if not head or fields[: len(head)] != head or fields[-_SEED_BYTES - len(tail) : -_SEED_BYTES] != tail:
+def block_of(saved: Blob) -> Block:
+    """Of a saved ciphertext, until this thread's next call. Raises ValueError if it has another shape."""
+    fields = fields_of(saved)
+    count, rest = divmod(len(fields) - _CIPHERTEXT_HEAD, 8 * _ROWS * DEGREE)
+    if (count, rest) not in ((2, 0), (1, _HEADER.size + 1 + SEED_BYTES)):
         raise ValueError("it is not a ciphertext of this scheme")
-    return load(sealapi.Ciphertext(), context, *framed(fields))
+    polynomials = np.frombuffer(fields, np.uint64, count * _ROWS * DEGREE, _CIPHERTEXT_HEAD)
+    return Block(polynomials.reshape(count, _ROWS, DEGREE), bytes(fields[-SEED_BYTES:]) if rest else b"")
 
 
-@cache
-def _forms(context: Any, scale: float) -> dict[int, tuple[bytes, bytes]]:
-    """By length: what precedes the residues, and what precedes the seed of a ciphertext that has one."""
-    forms = {}
-    for polynomials, generator in ((2, b""), (1, b"".join(framed(b"\x01", bytes(_SEED_BYTES))))):
-        *head, residues = _ciphertext_fields(context, np.zeros(polynomials * _ROWS * DEGREE, np.int64), scale)
-        start = b"".join(head)
-        forms[len(start) + len(residues) + len(generator)] = start, generator[:-_SEED_BYTES]
-    return forms
-
-
-def _ciphertext_fields(context: Any, values: NDArray[np.int64], scale: float) -> tuple[Blob, ...]:
+def ciphertext(context: Any, block: Block, scale: float) -> Any:
+    """SEAL allocates whatever a count asks for, so every count that it sees is written here."""
     fields = struct.pack("<4Q?3QdQ", *context.first_parms_id(), True, 2, DEGREE, _ROWS, scale, 1)
-    return fields, *framed(struct.pack("<Q", values.size), values.tobytes())
-
-
-def ciphertext(context: Any, values: NDArray[np.int64]) -> Any:
-    """Any two polynomials, by their residues."""
-    return load(sealapi.Ciphertext(), context, *framed(*_ciphertext_fields(context, values, 1.0)))
+    array = framed(struct.pack("<Q", block.polynomials.size), block.polynomials.data.cast("B"))
+    generator = framed(b"\x01", block.seed) if block.seed else ()
+    return load(sealapi.Ciphertext(), context, *framed(fields, *array, *generator))
 
 
 def plaintext(context: Any, rows: NDArray[np.int64], scale: float) -> Any:

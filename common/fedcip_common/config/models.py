@@ -158,6 +158,7 @@ class Watermark(Section):
 
 class Simulation(Section):
     keep_received: bool = False
+    workers: int | None = Field(default=None, ge=1)
 
 
 def split_address(address: str, any_host: bool = False) -> tuple[str, int]:
@@ -171,6 +172,7 @@ def split_address(address: str, any_host: bool = False) -> tuple[str, int]:
 class Deployment(Section):
     server: str = "localhost:9092"
     offline_after: float = Field(default=60, ge=20, le=3600)
+    code: list[str] = Field(default_factory=list)
 
     @field_validator("server")
     @classmethod
@@ -258,6 +260,7 @@ class LocalSettings(Sources):
     keep_received: bool = False
     share: Share | None = None
     triggers: TriggerSettings | None = None
+    proxy_ca: str | None = None
 
 
 def anchored[Located: Sources](settings: Located, base: Path) -> Located:
@@ -267,10 +270,14 @@ def anchored[Located: Sources](settings: Located, base: Path) -> Located:
         return str((base / os.path.expanduser(path)).resolve())  # noqa: PTH111  Path's raises on `~name`.
 
     paths = {
-        "dataset": settings.dataset if settings.dataset in BUILT_IN_DATA else absolute(settings.dataset),
+        "dataset": settings.dataset
+        if settings.dataset in ("", *BUILT_IN_DATA)
+        else absolute(settings.dataset),
         "data_dir": settings.data_dir and absolute(settings.data_dir),
         "import_path": list(map(absolute, settings.import_path)),
     }
+    if isinstance(settings, LocalSettings) and settings.proxy_ca:
+        paths["proxy_ca"] = absolute(settings.proxy_ca)
     return settings.model_copy(update=paths)
 
 

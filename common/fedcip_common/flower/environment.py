@@ -3,8 +3,10 @@
 import os
 import re
 import site
+import sysconfig
 from pathlib import Path
 
+LOOPBACK = "127.0.0.1"
 KIT_VARIABLE = "FEDCIP_SERVER_KIT"
 """Tells a deployed ServerApp where its kit is."""
 FLEET_PATH = "/v1/fleet/"
@@ -19,8 +21,10 @@ FLEET_CALLS = (
     "push-object",
 )
 """All that a registered node calls, from its login on."""
+PARCEL_PATH = "/v1/parcel"
+NONCE_HEADER, OFFSET_HEADER, SECRET_HEADER = "fedcip-nonce", "upload-offset", "fedcip-secret"
 LARGEST_REQUEST = 8 * 2**20
-"""Flower cuts arrays into objects of 5 MiB."""
+"""A parcel travels in pieces of this size."""
 SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -41,6 +45,15 @@ def no_proxy(*more: str) -> str:
     given = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")).split(",")
     hosts = [each.strip(" []") for each in given if not re.search(r":.*:.*/|\]:", each)]
     return "*" if "*" in hosts else ",".join(dict.fromkeys(filter(None, [*hosts, *more])))
+
+
+def flower_environment() -> dict[str, str]:
+    """Flower starts its parts by name, and they must reach each other without a proxy."""
+    return os.environ | {
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
+        "no_proxy": no_proxy(LOOPBACK),
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
+    }
 
 
 def prepare_home(home: Path) -> None:

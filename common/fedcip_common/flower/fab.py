@@ -4,7 +4,6 @@ import shlex
 from pathlib import Path
 
 import tomli_w
-from flwr.cli.build import build_fab_from_files
 
 from fedcip_common.flower.environment import prepare_home, private_environment
 
@@ -29,9 +28,11 @@ def app_manifest(federation: str = "") -> bytes:
     return (MANIFEST + tomli_w.dumps({"federation": federation})).encode()
 
 
-def app_bundle(federation: str = "") -> bytes:
+def app_bundle() -> bytes:
     """The manifest as a FAB."""
-    return build_fab_from_files({"pyproject.toml": app_manifest(federation)})[0]
+    from flwr.cli.build import build_fab_from_files  # Costs a second, which a simulation need not pay.
+
+    return build_fab_from_files({"pyproject.toml": app_manifest()})[0]
 
 
 def write_flower_files(staging: Path, home: Path) -> None:

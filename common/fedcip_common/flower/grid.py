@@ -1,9 +1,8 @@
 """The grid of a deployment, where members come and go and are not trusted.
 
 Flower's own waits for an upload that has begun, for minutes if its sender has died. It waits for ever for a
-node that has lost a message and come back. It leaves the objects of an unanswered message on the
-SuperLink's disk. And it copies a whole message before it sends any. This one does none of that, and still
-holds only one reply at a time.
+node that has lost a message and come back. And it leaves the objects of an unanswered message in the
+SuperLink. This one does none of that.
 """
 
 import time
@@ -12,18 +11,17 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import Message, Metadata
 from flwr.proto.message_pb2 import ObjectTree, PullObjectRequest
 from flwr.proto.runtime_pb2 import PullAppMessagesRequest, PushAppMessagesRequest
 from flwr.serverapp import Grid
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
-from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree
 from flwr.superlink.grid import HttpGrid
 from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
 from fedcip_common.flower.messages import lost, push
-from fedcip_common.protocol.wire import FAREWELL
+from fedcip_common.protocol.wire import FAREWELL, pack
 
 REPLIES_FRESH_SECONDS = 0.2
 NODES_FRESH_SECONDS = 1
@@ -35,8 +33,6 @@ class _Sent:
     metadata: Metadata
     session: str | None
     """When its node last came online, as of the sending."""
-    most_objects: int
-    """In the reply, which bounds what a member can make the server hold."""
     wanted_until: float
     reply: ObjectTree | None = None
 
@@ -66,16 +62,14 @@ class DeploymentGrid(HttpGrid):
         for message in messages:
             metadata = message.metadata
             session = self._online().get(metadata.dst_node_id)
-            taken, tree = push(
+            taken = push(
                 message,
                 lambda **parts: client.PushMessages(PushAppMessagesRequest(**parts)),
                 partial(calls.make_push_object_fn_protobuf, client.PushObject, self.node, self.run.run_id),
             )
             identifiers.append(identifier := str(taken.message_ids[0]))  # Empty, if it was not taken.
             if identifier:
-                # An upload is at most about as large as its delivery, and may be cut into parts otherwise.
-                most = 2 * _count(tree)
-                self._sent[identifier] = _Sent(metadata, session, most, time.monotonic() + metadata.ttl)
+                self._sent[identifier] = _Sent(metadata, session, time.monotonic() + metadata.ttl)
         return identifiers
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
@@ -86,9 +80,9 @@ class DeploymentGrid(HttpGrid):
             self._nodes_seen = -inf  # Or the next round would be sent to a node that is gone.
         return replies
 
-    def dismiss(self) -> None:
+    def dismiss(self, notice: bytes) -> None:
         """Tell the nodes that the run is over, and give them time to leave."""
-        self.push_messages(Message(RecordDict(), node, FAREWELL) for node in self._online())
+        self.push_messages(Message(pack(notice), node, FAREWELL) for node in self._online())
         deadline = time.monotonic() + FAREWELL_SECONDS
         while self._online() and time.monotonic() < deadline:
             time.sleep(REPLIES_FRESH_SECONDS)
@@ -116,7 +110,7 @@ class DeploymentGrid(HttpGrid):
         if sent is None:
             return lost(identifier)
         if sent.reply and self._is_whole(sent.reply):
-            reply = self._read(sent.reply, sent.most_objects)
+            reply = self._read(sent.reply)
             self._forget(identifier)
             return reply if reply and reply.metadata.reply_to_message_id == identifier else lost(identifier)
         if sent.session is None or online.get(sent.metadata.dst_node_id) != sent.session:
@@ -131,9 +125,7 @@ class DeploymentGrid(HttpGrid):
         root = self._runtime_client.PullObject(request)
         return root.object_available or not root.object_found
 
-    def _read(self, tree: ObjectTree, most_objects: int) -> Message | None:
-        if _count(tree) > most_objects:
-            return None
+    def _read(self, tree: ObjectTree) -> Message | None:
         try:
             return pull_and_inflate_object_from_tree(
                 tree, self._pull, lambda _: None, return_type=Message, max_tries_per_object=1
@@ -152,10 +144,6 @@ class DeploymentGrid(HttpGrid):
         reply = self._sent.pop(identifier).reply
         for root in (identifier, *([reply.object_id] if reply else [])):
             self._delete(root)
-
-
-def _count(tree: ObjectTree) -> int:
-    return sum(1 for _ in iterate_object_tree(tree))
 
 
 def is_simulated(grid: Grid) -> bool:

@@ -8,7 +8,6 @@ from flwr.app import Error, Message, Metadata
 from flwr.app.message import make_message, remove_content_from_message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.common.serde import message_to_proto
-from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -34,12 +33,12 @@ def pose_as_server_app() -> None:
 
 def push(
     message: Message, announce: Callable[..., Any], sender: Callable[[Any], Callable[[str, bytes], None]]
-) -> tuple[Any, ObjectTree]:
-    """Announce a message, and send its objects one at a time, where Flower would first copy all.
+) -> Any:
+    """Announce a message, and send its objects in order.
 
-    The root goes last, to show that all are there. Returns the answer to the announcement, and the tree.
+    The root goes last, to show that all are there. Returns the answer to the announcement.
     """
-    with objects.no_object_id_recompute():  # Or the ciphertext would be hashed again and again.
+    with objects.no_object_id_recompute():
         tree = objects.get_object_tree(message)
         set_id(message, tree.object_id)
         head = message_to_proto(remove_content_from_message(message))
@@ -48,4 +47,4 @@ def push(
         for name, part in objects.get_all_nested_objects(message).items():
             if name in taken.objects_to_push:
                 send(name, part.deflate())
-    return taken, tree
+    return taken

@@ -1,4 +1,4 @@
-"""One life of the SuperLink: its empty database, the nodes that it admits, and the run's ServerApp.
+"""One life of the SuperLink: its empty state, the nodes that it admits, and the run's ServerApp.
 
 No SuperExec runs. The one ServerApp is started here, so nothing else that is submitted is ever executed.
 """
@@ -6,6 +6,7 @@ No SuperExec runs. The one ServerApp is started here, so nothing else that is su
 import secrets
 import shutil
 import subprocess
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,8 +18,8 @@ from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.runtime import RuntimeHttpClient
 
-from fedcip_common.flower.control import LOOPBACK, Control, flower_environment
-from fedcip_common.flower.environment import KIT_VARIABLE
+from fedcip_common.flower.control import Control
+from fedcip_common.flower.environment import KIT_VARIABLE, LOOPBACK, flower_environment
 from fedcip_common.flower.fab import app_bundle
 from fedcip_common.kit.credentials import CA_FILE, CERTIFICATE_FILE, KEY_FILE, node_public_key
 from fedcip_common.supervision import supervised
@@ -31,12 +32,12 @@ class SuperLink:
     def __init__(self, kit: Path, host: str, port: int, lock: int, stack: ExitStack) -> None:
         self._kit, self._lock, self._stack = kit, lock, stack
         self._address, self._ca = f"{LOOPBACK}:{port}", (kit / CA_FILE).read_bytes()
-        self._control = Control(port, self._ca)
+        self._secret = secrets.token_hex(32).encode()
+        self._control = Control(port, self._ca, self._secret)
         stack.callback(self._control.client.close)
         self._nodes: dict[bytes, int] = {}
-        self._secret = secrets.token_hex(32).encode()
         self.process = self._start(
-            "flower-superlink",
+            *(sys.executable, "-P", "-m", "fedcip_common.flower.gate"),
             f"--host={host}",
             f"--port={port}",
             f"--ssl-ca-certfile={kit / CA_FILE}",
@@ -45,7 +46,6 @@ class SuperLink:
             "--enable-supernode-auth",
             "--isolation=process",
             f"--superexec-auth-secret-file={self._write('secret', self._secret)}",
-            "--database=state.db",
         )
         self._control.wait_until_up(lambda: self.process.poll() is None)
 

@@ -6,19 +6,23 @@ Every member's key opens a checkpoint, and it has no fingerprint. So one that le
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from blake3 import blake3
 
-from fedcip_common.ckks.ciphertext import Ciphertext, join, split
+from fedcip_common.ckks.ciphertext import Blob, Ciphertext, framed, mapped, split
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
 from fedcip_common.files import write_durably
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Checkpoint
 
-MAGIC = b"fedcip-checkpoint/1\n"
-WRAPPED = b"fedcip-wrapped-checkpoint/1\n"
+MAGIC, OLD_MAGIC = b"fedcip-checkpoint/2\n", b"fedcip-checkpoint/1\n"
+WRAPPED, OLD_WRAPPED = b"fedcip-wrapped-checkpoint/2\n", b"fedcip-wrapped-checkpoint/1\n"
+"""The versions differ only within a block, which shows its own."""
+WRAPPED_BYTES = 2**22
+"""So many are wrapped at a time."""
 
 
 def checkpoint_path(folder: Path, number: int) -> Path:
@@ -30,8 +34,9 @@ def checkpoint_digest(model: Ciphertext) -> bytes:
     return keys.digest(b"".join(map(keys.digest, model.blocks)))
 
 
-def save_checkpoint(folder: Path, number: int, model: Ciphertext) -> None:
-    _write(folder, number, [MAGIC, *model.parts])
+def save_checkpoint(folder: Path, number: int, blocks: Iterable[Blob]) -> Ciphertext:
+    _write(folder, number, chain([MAGIC], framed(blocks)))
+    return Ciphertext(mapped(checkpoint_path(folder, number))[len(MAGIC) :])
 
 
 def load_checkpoint(
@@ -42,55 +47,63 @@ def load_checkpoint(
         return parse_checkpoint(content, checkpoint, owner_signing_key)
 
 
-def parse_checkpoint(content: bytes, checkpoint: Checkpoint, owner_signing_key: bytes | None) -> Ciphertext:
+def parse_checkpoint(content: Blob, checkpoint: Checkpoint, owner_signing_key: bytes | None) -> Ciphertext:
     """Raises ValueError unless it is this checkpoint's file."""
-    if not content.startswith(WRAPPED):
+    if not _is_wrapped(content):
         return _parse(content, checkpoint)
     if owner_signing_key is None:
         raise ValueError("it is from a hand-over, which only the owner can open")
     parts = (keys.unwrap(owner_signing_key, bytes(part)) for part in split(_body(content, checkpoint)))
-    return _verified(Ciphertext.from_parts(parts), checkpoint)
+    return _verified(Ciphertext(b"".join(parts)), checkpoint)
 
 
 def wrapped_digest(path: Path) -> bytes | None:
     """Which checkpoint a hand-over's file says that it is."""
     with path.open("rb") as file:
-        return file.read(32) if file.read(len(WRAPPED)) == WRAPPED else None
+        return file.read(32) if _is_wrapped(file.read(len(WRAPPED))) else None
 
 
 def copy_for_owner(source: Path, out: Path, checkpoint: Checkpoint, owner_key: bytes) -> None:
     """Put a checkpoint into `out`, in a form that only the owner can open. The folders may be one."""
     with _reading(source, checkpoint) as content:
-        if content.startswith(WRAPPED):
+        if _is_wrapped(content):
             _body(content, checkpoint)
-            pieces = [] if source == out else [content]
+            pieces: list[Blob] = [] if source == out else [content]
         else:
-            body = join(keys.wrap(owner_key, part) for part in _parse(content, checkpoint).parts)
-            pieces = [WRAPPED, checkpoint.digest, blake3(body).digest(), body]
+            plain, digest = _parse(content, checkpoint).content, blake3()
+            parts = (bytes(plain[at : at + WRAPPED_BYTES]) for at in range(0, len(plain), WRAPPED_BYTES))
+            body = list(framed(keys.wrap(owner_key, part) for part in parts))
+            for piece in body:
+                digest.update(piece)
+            pieces = [WRAPPED, checkpoint.digest, digest.digest(), *body]
     if pieces:
         _write(out, checkpoint.number, pieces)
 
 
-def _write(folder: Path, number: int, pieces: Iterable[bytes]) -> None:
+def _write(folder: Path, number: int, pieces: Iterable[Blob]) -> None:
     path = checkpoint_path(folder, number)
     path.parent.mkdir(exist_ok=True)
     write_durably(path, pieces)
 
 
 @contextmanager
-def _reading(folder: Path, checkpoint: Checkpoint) -> Iterator[bytes]:
+def _reading(folder: Path, checkpoint: Checkpoint) -> Iterator[Blob]:
     path = checkpoint_path(folder, checkpoint.number)
     try:
-        yield path.read_bytes()
+        yield mapped(path)
     except (FileNotFoundError, ValueError) as error:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else str(error)
         raise InputError(f"Cannot use the checkpoint {path}: {cause}. Restore it from a copy.") from error
 
 
-def _parse(content: bytes, checkpoint: Checkpoint) -> Ciphertext:
-    if not content.startswith(MAGIC):
+def _is_wrapped(content: Blob) -> bool:
+    return content[: len(WRAPPED)] in (WRAPPED, OLD_WRAPPED)
+
+
+def _parse(content: Blob, checkpoint: Checkpoint) -> Ciphertext:
+    if content[: len(MAGIC)] not in (MAGIC, OLD_MAGIC):
         raise ValueError("it is no checkpoint, or one of a later release")
-    return _verified(Ciphertext.of(split(memoryview(content)[len(MAGIC) :])), checkpoint)
+    return _verified(Ciphertext(memoryview(content)[len(MAGIC) :]), checkpoint)
 
 
 def _verified(model: Ciphertext, checkpoint: Checkpoint) -> Ciphertext:
@@ -99,7 +112,7 @@ def _verified(model: Ciphertext, checkpoint: Checkpoint) -> Ciphertext:
     return model
 
 
-def _body(content: bytes, checkpoint: Checkpoint) -> memoryview:
+def _body(content: Blob, checkpoint: Checkpoint) -> memoryview:
     """Of a wrapped checkpoint. Its two digests let anyone who passes it on notice damage."""
     rest = memoryview(content)[len(WRAPPED) :]
     if rest[:32] != checkpoint.digest:

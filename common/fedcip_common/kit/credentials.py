@@ -19,7 +19,7 @@ from fedcip_common.files import write_durably
 from fedcip_common.schema import Schema
 
 SERVER_NAME = "fedcip-server.invalid"
-"""Nodes check the certificate for this name, whatever address they dial, so the server can move."""
+"""Caddy checks the SuperLink's certificate for this name, wherever that runs."""
 VALID_FOR = timedelta(days=3650)
 CONTACT_FILE = "contact.json"
 CA_FILE = "ca.crt"

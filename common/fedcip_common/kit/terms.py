@@ -3,6 +3,7 @@
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from fedcip_common.config.models import Federation, Watermark
 from fedcip_common.config.schedule import Schedule
@@ -69,12 +70,14 @@ class Terms(Schema):
     owner_key: bytes
     server_key: bytes
     after: Predecessor | None = None
+    code: dict[str, bytes] = Field(default_factory=dict)
+    """The SHA-256 of each file in a kit's folder of code."""
 
     @property
     def retained(self) -> int:
         """How many of the newest checkpoints are kept. A small model's fingerprints are too short to be
         found in an edited training delivery without them."""
-        fitting = min(MOST_RETAINED, RETAINED_BLOCKS // self.layout.blocks) * self.watermark.fingerprint
+        fitting = min(MOST_RETAINED, RETAINED_BLOCKS // len(self.layout.blocks)) * self.watermark.fingerprint
         return max(KEPT, fitting)
 
     def steering(self, history: History | None = None) -> Steering:

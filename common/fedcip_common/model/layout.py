@@ -2,11 +2,13 @@
 
 A *position* is an index into that packing. Tensors that stay with the clients (frozen parameters, integer
 buffers and second names of tied weights) have no positions. A *wide* tensor has a second position for each
-value, after all the tensors, which holds what its step leaves over.
+value, after all the tensors, which holds what its step leaves over. *Narrow* tensors come first. Their steps
+are so coarse that half as many again fit a block.
 """
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 from types import ModuleType
 from typing import Any, Literal
@@ -17,12 +19,14 @@ from numpy.typing import NDArray
 from fedcip_common.schema import Schema
 
 FRACTION_BITS = 20
+NARROW_FRACTION_BITS = 10
 VALUE_BITS = 8
 """A value may be as large as 2**VALUE_BITS times its tensor's scale."""
 REMAINDER_BITS = 12
 """The extra precision of a wide tensor. Remainders of this size can be added MAX_ADDITIONS times."""
 BLOCK = 6 * 8191
-"""The number of positions in one ciphertext."""
+NARROW_BLOCK = 9 * 8191
+"""The most positions that one ciphertext holds."""
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.signedinteger]
@@ -41,6 +45,7 @@ class Tensor(Schema):
     exponent: int = 0
     """The tensor's public scale is 2**exponent."""
     wide: bool = False
+    narrow: bool = False
     tied_to: str | None = None
 
     @property
@@ -50,7 +55,7 @@ class Tensor(Schema):
     @property
     def step(self) -> float:
         """The distance between two values of this tensor."""
-        return 2.0 ** (self.exponent - FRACTION_BITS)
+        return 2.0 ** (self.exponent - (NARROW_FRACTION_BITS if self.narrow else FRACTION_BITS))
 
     @property
     def precision(self) -> float:
@@ -94,7 +99,7 @@ class Layout(Schema):
     @cached_property
     def spans(self) -> dict[str, slice]:
         """The positions of each tensor that travels."""
-        return _end_to_end(self.packed, 0)
+        return _end_to_end(sorted(self.packed, key=lambda tensor: not tensor.narrow), 0)
 
     @cached_property
     def remainders(self) -> dict[str, slice]:
@@ -111,9 +116,9 @@ class Layout(Schema):
         """The number of positions."""
         return self.values + sum(tensor.size for tensor in self.packed if tensor.wide)
 
-    @property
-    def blocks(self) -> int:
-        return -(-self.size // BLOCK)
+    @cached_property
+    def blocks(self) -> list[slice]:
+        return blocks_of(self.size, sum(tensor.size for tensor in self.packed if tensor.narrow))
 
     @property
     def main_size(self) -> int:
@@ -142,7 +147,7 @@ class Layout(Schema):
             if tensor.wide:
                 packed[span], packed[self.remainders[tensor.name]] = tensor.in_two(values.astype(np.float64))
             else:
-                packed[span] = values / tensor.step
+                packed[span] = np.rint(values / tensor.step)
         return packed
 
     def from_steps(self, packed: Integers) -> Weights:
@@ -155,6 +160,14 @@ class Layout(Schema):
                 tensor.shape
             )
         return weights
+
+
+def blocks_of(size: int, narrow: int = 0) -> list[slice]:
+    """The positions that each ciphertext holds, if the first `narrow` of them are narrow."""
+    if narrow % NARROW_BLOCK <= BLOCK:  # The last few share a block with the others.
+        narrow -= narrow % NARROW_BLOCK
+    starts = [*range(0, narrow, NARROW_BLOCK), *range(narrow, size, BLOCK), size]
+    return [slice(*each) for each in pairwise(starts)]
 
 
 def _end_to_end(tensors: Iterable[Tensor], start: int) -> dict[str, slice]:

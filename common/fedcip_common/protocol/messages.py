@@ -26,6 +26,13 @@ class JoinRequest(Request):
     pass
 
 
+class Farewell(Request):
+    """The run is over."""
+
+    bookmark: str
+    """So that it cannot be shown again to a member with whom the run has since gone on."""
+
+
 class ModelRequest(Request):
     """Comes with a delivery."""
 
@@ -33,6 +40,8 @@ class ModelRequest(Request):
     """The recipient. No other member takes it."""
     key_id: bytes
     digest: Digest
+    size: Count
+    """Of the delivery, in bytes."""
     standing: tuple[int, ...]
     """The numbers of the marks that stand in the recipient's region."""
     bookmark: str

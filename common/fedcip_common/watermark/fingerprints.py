@@ -1,5 +1,6 @@
 """Fingerprints: the keyed noise that the server adds to each delivery, under encryption."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -58,6 +59,7 @@ class Segment:
     """Consecutive positions that lie in one block and one carrier."""
 
     tensor: Tensor
+    block: int
     start: int
     stop: int
     offset: int
@@ -73,20 +75,21 @@ class Fingerprints:
 
     def __init__(self, key: bytes, layout: Layout) -> None:
         self._key, self._layout = key, layout
+        starts = [block.start for block in layout.blocks]
         pieces = [
-            (tensor, max(span.start, block * BLOCK), min(span.stop, (block + 1) * BLOCK))
-            for tensor in layout.carriers
+            (tensor, number, max(span.start, starts[number]), min(span.stop, layout.blocks[number].stop))
+            for tensor in sorted(layout.carriers, key=lambda tensor: layout.spans[tensor.name].start)
             for span in [layout.spans[tensor.name]]
-            for block in range(span.start // BLOCK, (span.stop - 1) // BLOCK + 1)
+            for number in range(bisect(starts, span.start) - 1, bisect(starts, span.stop - 1))
         ]
-        blocks = np.unique([start // BLOCK for _, start, _ in pieces])
+        blocks = np.unique([number for _, number, _, _ in pieces])
         if layout.most_blocks and blocks.size > layout.most_blocks:
             blocks = blocks[keys.draw_distinct(keys.derive(key, "blocks"), blocks.size, layout.most_blocks)]
         chosen, self.size = set(blocks.tolist()), 0
         self.segments: list[Segment] = []
-        for tensor, start, stop in pieces:
-            if start // BLOCK in chosen:
-                self.segments.append(Segment(tensor, start, stop, self.size))
+        for tensor, number, start, stop in pieces:
+            if number in chosen:
+                self.segments.append(Segment(tensor, number, start, stop, self.size))
                 self.size += stop - start
 
     def coarse_key(self, pattern: Pattern) -> bytes:
@@ -101,22 +104,23 @@ class Fingerprints:
             tensor.name: sqrt(3) * share * strength_of(level) / tensor.step
             for tensor, level in zip(self._layout.carriers, levels, strict=True)
         }
-        for number, segments in groupby(self.segments, lambda segment: segment.start // BLOCK):
-            block = np.zeros(BLOCK, np.int32)
+        for number, segments in groupby(self.segments, lambda segment: segment.block):
+            span = self._layout.blocks[number]
+            block = np.zeros(max(BLOCK, span.stop - span.start), np.int32)
             for each in segments:
                 coarse = keys.stream(coarse_key, each.size, each.offset)
                 # The fine part fills the gaps between the 256 coarse values, so a client sees no lattice.
                 fine = keys.stream(fine_key, 2 * each.size, 2 * each.offset).view("<u2")
                 uniform = (coarse.astype(np.int32) << 16 | fine) + (0.5 - 2**23)
                 uniform *= amplitudes[each.tensor.name] / 2**23
-                block[each.start % BLOCK :][: each.size] = np.rint(uniform, out=uniform)
+                block[each.start - span.start :][: each.size] = np.rint(uniform, out=uniform)
             yield number, block
 
     def applied(self, weights: Weights, pattern: Pattern, levels: tuple[int, ...]) -> Weights:
         """What the recipient decrypts, if the server adds the pattern to these weights."""
         steps = self._layout.to_steps(weights)
         for number, addition in self.blocks(pattern, levels):
-            block = steps[number * BLOCK : (number + 1) * BLOCK]
+            block = steps[self._layout.blocks[number]]
             block += addition[: block.size]
         return self._layout.from_steps(steps)
 

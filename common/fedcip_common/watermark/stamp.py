@@ -81,8 +81,8 @@ def _is_in_whole_steps(values: Floats) -> bool:
     if (steps % 1).any() or not 0 < np.median(np.abs(values)) < 2 or np.abs(values).max() > 2**20:
         return False
     whole = steps.astype(np.int64)
-    unit = int(np.gcd.reduce(whole))  # A tensor whose first values passed 1 has a larger step.
-    is_fine = unit == 1 or np.abs(whole).max() > unit * 2**16
+    unit = int(np.gcd.reduce(whole))  # A narrow tensor has a larger step, as has one that began above 1.
+    is_fine = unit == 1 or np.abs(whole).max() > unit * 2**9
     return bool(is_fine and 0.35 < (whole // unit % 2).mean() < 0.65)
 
 

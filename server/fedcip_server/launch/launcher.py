@@ -17,7 +17,8 @@ import httpx
 from fedcip_common.config.models import split_address
 from fedcip_common.errors import InputError, RunStoppedError
 from fedcip_common.files import locked
-from fedcip_common.flower.control import LOOPBACK, free_port
+from fedcip_common.flower.control import free_port
+from fedcip_common.flower.environment import LOOPBACK
 from fedcip_common.flower.superlink import clear_link_folder, running_superlink
 from fedcip_common.kit import liveness
 from fedcip_common.kit.credentials import CONTACT_FILE, read_contact
@@ -117,10 +118,12 @@ class _Server:
             parts["The SuperLink"] = link.process
             stamp = orders_stamp(self._folder)
             link.admit(self._node_keys())
-            app = link.start_server_app()
+            app, is_full = link.start_server_app(), False
             while app.poll() is None:
                 if ended := [name for name, process in parts.items() if process.poll() is not None]:
                     return f"{ended[0]} ended."
+                if is_full != (is_full := bool(space := self._little_space())) and is_full:
+                    logger.info(f"Uploads may have to wait.{space}")
                 liveness.beat(self._folder)
                 self._tend()
                 if stamp != (stamp := orders_stamp(self._folder)):
@@ -157,9 +160,12 @@ class _Server:
         if self._mirror:
             self._mirror.update()
 
+    def _little_space(self) -> str:
+        free = shutil.disk_usage(self._folder).free
+        return f" The kit's disk has {free / 1e6:.0f} MB free." * (free < LITTLE_SPACE)
+
     def _report_fault(self, cause: str, pause: int) -> None:
-        if (free := shutil.disk_usage(self._folder).free) < LITTLE_SPACE:
-            cause += f" The kit's disk has {free / 1e6:.0f} MB free."
+        cause += self._little_space()
         logger.info(f"Fault: {cause} Resuming from the ledger in {pause} s.")
         with contextlib.suppress(OSError):
             write_status(self._folder, Status(state="failed", message=cause))

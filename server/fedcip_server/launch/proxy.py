@@ -1,7 +1,4 @@
-"""Caddy's configuration. The SuperLink serves its control API, which has no login, on the nodes' own port.
-
-So members reach only Caddy, and Caddy passes on nothing but the calls that a registered node makes.
-"""
+"""Caddy's configuration. Members reach only Caddy, which passes on nothing but a node's calls."""
 
 import base64
 import json
@@ -9,7 +6,7 @@ import ssl
 from pathlib import Path
 
 from fedcip_common.files import write_durably
-from fedcip_common.flower.environment import FLEET_CALLS, FLEET_PATH, LARGEST_REQUEST
+from fedcip_common.flower.environment import FLEET_CALLS, FLEET_PATH, LARGEST_REQUEST, PARCEL_PATH
 from fedcip_common.kit.credentials import SERVER_NAME, Certificates
 
 PROXY_FILE = "caddy.json"
@@ -32,14 +29,20 @@ def write_proxy_config(server_kit: Path, path: Path) -> None:
             "keep_alive": {"idle_timeout": "2s"},
         },
     }
+    limit = {"handler": "request_body", "max_size": LARGEST_REQUEST}
     fleet = {
         "match": [{"method": ["POST"], "path_regexp": call}],
         "handle": [
             # Caddy matches a cleaned path and would forward the raw one.
             {"handler": "rewrite", "uri": FLEET_PATH + "{http.regexp.call.1}?"},
-            {"handler": "request_body", "max_size": LARGEST_REQUEST},
+            limit,
             forward,
         ],
+        "terminal": True,
+    }
+    parcel = {
+        "match": [{"method": ["GET", "PUT"], "path": [PARCEL_PATH]}],
+        "handle": [{"handler": "rewrite", "uri": PARCEL_PATH + "?"}, limit, forward],
         "terminal": True,
     }
     refusal = {"handler": "static_response", "status_code": 403, "body": "Only the fleet API is served.\n"}
@@ -48,10 +51,16 @@ def write_proxy_config(server_kit: Path, path: Path) -> None:
         "protocols": ["h1"],
         "read_header_timeout": "30s",
         "automatic_https": {"disable": True},
-        "tls_connection_policies": [{"default_sni": SERVER_NAME, "protocol_min": "tls1.3"}],
-        "routes": [fleet, {"handle": [refusal]}],
+        "tls_connection_policies": [
+            {
+                "certificate_selection": {"any_tag": ["server"]},
+                "default_sni": SERVER_NAME,
+                "protocol_min": "tls1.3",
+            }
+        ],
+        "routes": [fleet, parcel, {"handle": [refusal]}],
     }
-    pair = {"certificate": certificates.certificate, "key": certificates.key}
+    pair = {"certificate": certificates.certificate, "key": certificates.key, "tags": ["server"]}
     config = {
         "admin": {"disabled": True, "config": {"persist": False}},
         # While the SuperLink is down, each node's every try would be logged.

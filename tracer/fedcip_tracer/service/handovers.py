@@ -139,7 +139,7 @@ class Handovers:
             elif checkpoint in kept:
                 take(
                     target,
-                    MIB + MAX_CHECKPOINT_BYTES_PER_BLOCK * self.kit.terms.layout.blocks,
+                    MIB + MAX_CHECKPOINT_BYTES_PER_BLOCK * len(self.kit.terms.layout.blocks),
                     checkpoint.digest,
                 )
             taken += [checkpoint.number] * target.exists()

@@ -32,7 +32,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 
 .PHONY: e2e smoke test-newest-flower
 e2e: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile -m e2e tests/deployment
+	$(BIN)/pytest -n 3 --dist loadfile -m e2e tests/deployment
 
 smoke: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m smoke tests/benchmarks

@@ -60,7 +60,7 @@ def on_the_engine(config, folder):
                 with contextlib.suppress(psutil.Error, OSError, TypeError):
                     cpu[process.pid] = sum(process.cpu_times()[:2])
                     total += process.memory_info().rss
-                    if process.cmdline()[2:4] == ["-m", "fedcip_common.flower.engine"]:
+                    if "await_job" in "".join(process.cmdline()[:4]):
                         peak[1] = max(peak[1], deployment.memory(process, "RssAnon"))
             peak[0] = max(peak[0], total)
 

@@ -21,9 +21,9 @@ from flwr.cli.build import build_fab_from_files
 from fedcip.provisioning import provision, stored_config
 from fedcip.simulation import plan_job
 from fedcip_common.flower.control import Control, free_port
-from fedcip_common.flower.engine import running_engine
 from fedcip_common.flower.environment import LOOPBACK, flower_environment, prepare_home, private_environment
 from fedcip_common.flower.fab import app_manifest
+from fedcip_common.flower.jobs import simulator
 from fedcip_common.kit.progress import read_metrics
 from fedcip_common.supervision import supervised
 from harness import federations
@@ -33,11 +33,13 @@ STOCK = {"Plaintext FedAvg": "plaintext", "SecAgg+": "secagg"}
 PATIENCE = 7200
 
 
+@contextmanager
 def stock_engine(kind, folder, log, module="benchmarks.stock_flower"):
     """A simulation of a stock app, with the resources that FedCIP's has."""
     apps = {f"{role}_app": f"{module}:{kind}_{role}" for role in ("server", "client")}
     job, _ = plan_job(stored_config(folder / "owner"), folder)
-    return running_engine(job.model_copy(update=apps), log)
+    with simulator() as start:
+        yield start(job.model_copy(update=apps | {"log": str(log.name)}))
 
 
 def run_stock(start, kind, folder, config):

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +11,8 @@ from fedcip.provisioning import provisioned
 from fedcip_common.config.models import Config
 from fedcip_common.config.schedule import cohort_size
 from fedcip_common.errors import RunStoppedError
-from fedcip_common.flower.engine import Job, running_engine
 from fedcip_common.flower.fab import write_flower_files
+from fedcip_common.flower.jobs import Job, simulator
 from fedcip_common.kit.handover import find_handovers
 from fedcip_common.kit.kits import LOG_FILE, client_folders
 from fedcip_common.kit.progress import METRICS_FILE, STATUS_FILE, read_metrics, read_status
@@ -33,7 +32,7 @@ def simulate(
 
     Settings that differ from its own are an amendment.
     """
-    with provisioned(config, out, after, may_differ=True) as lock:
+    with simulator() as start, provisioned(config, out, after, may_differ=True):
         server = out / "server"
         if (amendment := amend(config, out)).changed:
             say(amendment.describe())
@@ -49,17 +48,16 @@ def simulate(
         if history.done:
             say(f"Resuming after round {history.done}.")
         started = time.time()
-        log = (out / "flower" / "simulation.log").open("wb", buffering=0)
+        (log := out.resolve() / "flower" / "simulation.log").write_bytes(b"")
         job, devices = plan_job(config, out)
         say(f"{job.workers} members train at a time, on {devices}.")
-        with log, running_engine(job, sys.stderr.buffer if verbose else log, [lock]) as engine:
-            _follow(engine, server, history.done, config.federation.rounds, say)
+        engine = start(job if verbose else job.model_copy(update={"log": str(log)}))
+        _follow(engine, server, history.done, config.federation.rounds, say)
 
         status = read_status(server)
         if status is None or status.state not in ("finished", "stopped"):
             raise RuntimeError(
-                f"The simulation ended early. {status.message if status else ''} Flower's output is in "
-                f"{log.name}."
+                f"The simulation ended early. {status.message if status else ''} Flower's output is in {log}."
             )
         if status.message:
             raise RunStoppedError(status.message + _client_complaint(out, started))
@@ -74,26 +72,27 @@ def simulate(
 def plan_job(config: Config, out: Path) -> tuple[Job, str]:
     """As many clients at once as there are cores, up to a cohort and to what the GPUs hold. And on what."""
     nodes, cores = len(client_folders(out)), len(os.sched_getaffinity(0))
-    most, gpus, devices = cores, 0, "the CPU"
+    most, gpus, devices = cores, list[str](), "the CPU"
     if config.training.device != "cpu":
         import torch
 
         from fedcip_client.task import choose_device
 
         if (device := choose_device(config.training.device)).type == "cuda":
-            # Ray shows a client with a share one GPU, as number 0. For `cuda:N` it must see them all.
-            gpus = torch.cuda.device_count() if device.index is None else 0
-            cards = [torch.cuda.get_device_properties(each) for each in range(gpus) or [device.index]]
+            # A client is shown one GPU, as number 0. For `cuda:N` it must see them all.
+            count = torch.cuda.device_count() if device.index is None else 0
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpus = [*(visible.split(",") if visible else map(str, range(count)))][:count]
+            cards = [torch.cuda.get_device_properties(each) for each in range(count) or [device.index]]
             most = len(cards) * max(1, min(card.total_memory for card in cards) // GPU_BYTES_EACH)
             devices = ", ".join(card.name for card in cards)
     workers = min(config.simulation.workers or most, cores, cohort_size(config.federation.fraction, nodes))
-    share = 0.99 / -(-workers // gpus) if gpus else 0
     return Job(
         federation=str(out.resolve()),
         nodes=nodes,
         workers=workers,
         cores_each=cores // workers,
-        gpus_each=share,
+        gpus=tuple(gpus),
     ), devices
 
 

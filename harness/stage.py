@@ -4,42 +4,29 @@ Volumes are folders. As root, each service also has a network namespace, joined 
 file gives it. Otherwise all share the loopback interface. Paths, host names and ports are changed to suit.
 """
 
-import contextlib
 import os
 import re
-import secrets
 import shutil
 import subprocess
 import time
-from functools import cache
 
 import psutil
 import yaml
 
 from fedcip_common.flower.control import free_port
 from fedcip_common.flower.environment import flower_environment
+from harness.network import Network, can_isolate, ip, kill
 
 PATIENCE = 600
 PORTS = ("9092", "9093", "8700")
 
 
-@cache
-def can_isolate():
-    tools = shutil.which("ip") and shutil.which("unshare")
-    return bool(tools) and not subprocess.run(["unshare", "-nm", "true"], capture_output=True).returncode
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-
-class Stage(contextlib.ExitStack):
+class Stage(Network):
     def __init__(self, compose_file, root):
         super().__init__()
         plan = yaml.safe_load(compose_file.read_text().replace("$$", "$"))
         self.services, self._networks, self.root = plan["services"], list(plan["networks"]), root
         self.isolated, self.processes, self.restarts = can_isolate(), {}, []
-        self._prefix = f"fedcip-{secrets.token_hex(3)}-"
         self._ports = {port: port if self.isolated else str(free_port()) for port in PORTS}
         self._wanted = set()
         for name in plan["volumes"]:
@@ -55,7 +42,7 @@ class Stage(contextlib.ExitStack):
 
     def _build(self):
         if self.isolated:
-            switch = self._add_namespace("switch")
+            switch = self.add_host("switch")
             for network in self._networks:
                 ip("-n", switch, "link", "add", f"br-{network}", "up", "type", "bridge")
         for name in self.services:
@@ -88,7 +75,7 @@ class Stage(contextlib.ExitStack):
             command, options = self._launch(name, self.services[name]["command"])
             self.processes[name] = psutil.Popen(command, stdout=log, stderr=log, **options)
         self._wanted.add(name)
-        self.callback(_kill, self.processes[name])
+        self.callback(kill, self.processes[name])
 
     def stop(self, name):
         self._wanted.discard(name)
@@ -121,7 +108,7 @@ class Stage(contextlib.ExitStack):
         return found
 
     def set_cable(self, name, state):
-        ip("-n", f"{self._prefix}switch", "link", "set", f"h{self._number(name)}members", state)
+        ip("-n", f"{self.prefix}switch", "link", "set", f"h{self._number(name)}members", state)
 
     def wait_for(self, what, condition, patience=PATIENCE):
         """Meanwhile, the restart policies apply."""
@@ -151,7 +138,7 @@ class Stage(contextlib.ExitStack):
         environment |= {"HOME": str(self._host(name)), "OMP_NUM_THREADS": "1"}
         if isinstance(settings, dict):
             environment |= {key: self._translate(name, value) for key, value in settings.items()}
-        enter = ["ip", "netns", "exec", self._prefix + name] if self.isolated else []
+        enter = self.on(name) if self.isolated else []
         words = [self._translate(name, str(word)) for word in command]
         return enter + words, {"env": environment, "cwd": self._host(name), "stdin": subprocess.DEVNULL}
 
@@ -178,19 +165,13 @@ class Stage(contextlib.ExitStack):
             if not link.exists():
                 link.symlink_to(mount["source"])
         if self.isolated:
-            host, switch = self._add_namespace(name), f"{self._prefix}switch"
+            host, switch = self.add_host(name), f"{self.prefix}switch"
             for network in self.services[name].get("networks", []):
                 plug, card = f"h{self._number(name)}{network}", f"to-{network}"
                 ip("-n", switch, "link", "add", plug, "type", "veth", "peer", "name", card, "netns", host)
                 ip("-n", switch, "link", "set", plug, "master", f"br-{network}", "up")
                 ip("-n", host, "address", "add", f"{self._address(name, network)}/24", "dev", card)
                 ip("-n", host, "link", "set", card, "up")
-
-    def _add_namespace(self, name):
-        ip("netns", "add", namespace := self._prefix + name)
-        self.callback(ip, "netns", "delete", namespace)
-        ip("-n", namespace, "link", "set", "lo", "up")
-        return namespace
 
     def _host(self, name):
         return self.root / "hosts" / name
@@ -200,15 +181,3 @@ class Stage(contextlib.ExitStack):
 
     def _address(self, name, network):
         return f"10.77.{self._networks.index(network)}.{self._number(name)}"
-
-
-def _kill(process):
-    """A supervisor is left to end the processes that it keeps."""
-    if process.poll() is None:
-        family = process.children(recursive=True)
-        for member in (process, *family):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if member is process or member.status() == psutil.STATUS_STOPPED:
-                    member.kill()
-        process.wait()
-        psutil.wait_procs(family, timeout=10)

@@ -1,7 +1,7 @@
 """Runs a command, and ends it and all its descendants when the process that asked for it ends in any way.
 
 The supervisor is a process in a session of its own, which waits for its standard input to close. The kernel
-does that even when the parent is killed outright. Ray detaches its processes, so it adopts orphans too.
+does that even when the parent is killed outright. It adopts orphans too.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ PR_SET_CHILD_SUBREAPER = 36
 def supervised(
     command: Sequence[str],
     environment: Mapping[str, str],
-    output: IO[bytes] | None,
+    output: IO[bytes] | int | None,
     scratch: Path | None = None,
     locks: Sequence[int] = (),
     cwd: Path | None = None,

@@ -53,7 +53,9 @@ def simulate(
     config: ConfigFile,
     out: Out,
     after: After = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show Flower's and Ray's output.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Show the server's and the clients' output.")
+    ] = False,
 ) -> None:
     """Make the kits, and run in Flower simulation. Run it again to resume, with edited settings too."""
     from fedcip_common.config.models import load_config

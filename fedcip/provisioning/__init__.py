@@ -23,8 +23,8 @@ PARTS = (PATHS_FILE, "app", "flower", "clients", "server", "owner")
 @contextmanager
 def provisioned(
     config: Config, out: Path, after: Path | None = None, may_differ: bool = False
-) -> Iterator[int]:
-    """Make the kits unless `out` has them already, and hold its lock. Yields the lock's descriptor.
+) -> Iterator[None]:
+    """Make the kits unless `out` has them already, and hold its lock.
 
     `after` is the federation from whose final model this one starts. Unless they `may_differ`, the
     settings must be those of the kits.
@@ -35,7 +35,7 @@ def provisioned(
 
         plan = make_plan(config, after)  # Before the folder is made, so bad input leaves nothing behind.
     out.mkdir(0o700, parents=True, exist_ok=True)
-    with locked(out, f"Another FedCIP command is working in {out}.", patience=15) as lock:
+    with locked(out, f"Another FedCIP command is working in {out}.", patience=15):
         staging = out / STAGING
         if not (staging / READY).exists():
             shutil.rmtree(staging, ignore_errors=True)
@@ -58,7 +58,7 @@ def provisioned(
             )
         if after:
             _link(after, out)
-        yield lock
+        yield
 
 
 def provision(config: Config, out: Path, after: Path | None = None) -> None:

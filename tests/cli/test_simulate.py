@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 
-import grpc
 import psutil
 import pytest
 from flwr.proto.control_pb2 import ListRunsRequest
@@ -32,6 +31,17 @@ MODEL = """
 from torch import nn
 def build():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
+"""
+CRASHING = """
+import os, pathlib
+
+def train(model, loader, optimizer, device, context):
+    if context.round == 2:
+        try:
+            pathlib.Path(__file__).with_name("crashed").touch(exist_ok=False)
+        except FileExistsError:
+            return
+        os._exit(9)
 """
 HELD = """
 import pathlib, time
@@ -68,28 +78,6 @@ def eventually(condition):
         time.sleep(0.05)
 
 
-def check_strangers_are_refused(family):
-    """Each port that the simulation has opened is Ray's, and answers no call without the token."""
-    calls = {
-        "gcs_server": "NodeInfoGcsService/GetAllNodeInfo",
-        "raylet": "NodeManagerService/GetSystemConfig",
-        "": "CoreWorkerService/GetCoreWorkerStats",
-    }
-    refused = set()
-    for each in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for port in {link.laddr.port for link in each.net_connections() if link.status == "LISTEN"}:
-                name = each.name() if each.name() in calls else ""
-                with (
-                    grpc.insecure_channel(f"{LOOPBACK}:{port}", [("grpc.enable_http_proxy", 0)]) as channel,
-                    pytest.raises(grpc.RpcError) as error,
-                ):
-                    channel.unary_unary(f"/ray.rpc.{calls[name]}")(b"", timeout=20)
-                print(each.name(), each.cmdline()[:3], port, error.value.code())
-                refused |= {name} if error.value.code() == grpc.StatusCode.UNAUTHENTICATED else set()
-    assert refused == set(calls)
-
-
 def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     out = tmp_path / "a run"
     settings.write_text(SETTINGS.replace("[federation]", 'train = "held:train"\n[federation]'))
@@ -99,15 +87,10 @@ def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     assert "train at a time, on" in first.stdout.readline()
     assert first.stdout.readline().startswith("round 1/6")
     family = psutil.Process(first.pid).children(recursive=True)
-    names, addresses = set(), set()
-    for each in family:
+    assert len(family) > 3
+    for each in family:  # No other user of the host has anything to connect to.
         with contextlib.suppress(psutil.NoSuchProcess):
-            names.add(each.name())
-            links = [link for link in each.net_connections() if link.raddr]
-            addresses |= {end.ip for link in links for end in (link.laddr, link.raddr)}
-    assert "raylet" in names
-    assert {address.removeprefix("::ffff:") for address in addresses} == {LOOPBACK}
-    check_strangers_are_refused(family)
+            assert each.net_connections() == []
     os.killpg(first.pid, signal.SIGKILL)
     first.communicate()
     (tmp_path / "hold").unlink()
@@ -131,6 +114,16 @@ def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     assert (out / "owner" / "kit.json").read_bytes() == key
     assert trace(out, final_copy(out, "Ärzte & Co")).accused == ("Ärzte & Co",)
     assert "complete already" in start(tmp_path, "simulate", settings, "--out", out).communicate()[0]
+
+
+def test_a_simulated_client_that_crashes_costs_itself_one_round(tmp_path, settings):
+    settings.write_text(SETTINGS.replace("[federation]", 'train = "crashing:train"\n[federation]'))
+    (tmp_path / "crashing.py").write_text(CRASHING)
+    assert start(tmp_path, "simulate", settings, "--out", tmp_path / "run").wait() == 0
+    past = history(tmp_path / "run")
+    assert past.is_complete and [fault for each in past.rounds for fault in each.faults.values()] == [
+        "unreachable"
+    ]
 
 
 def test_plain_flwr_run_works_on_the_kits(tmp_path, settings):

@@ -11,7 +11,7 @@ import tomli_w
 
 from fedcip_common.kit.progress import read_metrics
 from harness.deployment import as_owner, history, status
-from harness.stage import can_isolate
+from harness.network import can_isolate
 from tests.deployment.long_run import await_full_round, finish, long_stage
 
 pytestmark = pytest.mark.e2e

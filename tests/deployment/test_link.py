@@ -1,13 +1,16 @@
 """The server's grid and a node's session, each on its side of a real SuperLink."""
 
 import os
+import re
+import threading
 import time
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 from flwr.common.serde import run_from_proto
 from flwr.proto.message_pb2 import PullObjectRequest
 from flwr.proto.runtime_pb2 import PullTaskInputRequest
@@ -16,6 +19,9 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 from flwr.superlink.main import create_app
 
+from fedcip_client.launch.connection import explain
+from fedcip_client.launch.node import _Node
+from fedcip_common.crypto import signing
 from fedcip_common.files import locked
 from fedcip_common.flower.control import free_port
 from fedcip_common.flower.environment import LARGEST_REQUEST, LOOPBACK
@@ -24,8 +30,11 @@ from fedcip_common.flower.grid import DeploymentGrid
 from fedcip_common.flower.messages import pose_as_server_app
 from fedcip_common.flower.superlink import running_superlink
 from fedcip_common.kit.credentials import CA_FILE, read_contact
+from fedcip_common.kit.kits import ClientSecrets, ServerSecrets, open_kit
 from fedcip_common.protocol import wire
+from fedcip_common.protocol.messages import Farewell
 from fedcip_common.protocol.parcels import Parcels
+from fedcip_server.app import _farewell
 from harness import federations
 from tests.support.tunnel import forward_proxy
 
@@ -212,10 +221,10 @@ def test_only_registered_nodes_get_in_and_only_until_they_are_revoked(site):
             session.receive()
 
 
-def test_a_node_trusts_no_other_federations_server(site, federation):
+def test_a_node_trusts_no_other_federations_server(site, tmp_path):
     with (
         pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"),
-        connect(site, ca=read_contact(federation / "owner").ca),
+        connect(site, ca=read_contact(federations.make(tmp_path) / "owner").ca),
     ):
         pass
 
@@ -228,3 +237,35 @@ def test_a_node_connects_through_a_proxy_with_a_login_under_any_name(site, monke
         with connect(site, "client-03", "consortium.test") as session:
             assert session.receive() is None
     assert set(proxy.requests) == {("consortium.test", "Basic d2FyZDpzZWNyZXQ=")}
+
+
+@pytest.mark.parametrize(("seconds", "words"), [(60, "ahead of"), (-600, "behind")])
+def test_a_node_is_told_how_wrong_its_clock_is(site, monkeypatch, seconds, words):
+    wrong = datetime.now(UTC) + timedelta(seconds=seconds)
+    monkeypatch.setattr("flwr.supernode.node_auth_http_interceptor.now", lambda: wrong)
+    monkeypatch.setattr("fedcip_client.launch.connection.datetime", SimpleNamespace(now=lambda _: wrong))
+    with pytest.raises(httpx.HTTPStatusError) as error, connect(site):
+        pass
+    text, is_refusal = explain(error.value, "127.0.0.1:1")
+    assert is_refusal and int(re.search(rf"(\d+) s {words} the server's", text)[1]) == pytest.approx(
+        abs(seconds), abs=20
+    )
+
+
+def test_a_node_leaves_only_when_the_server_itself_says_that_the_run_is_over(site):
+    """A proxy that inspects TLS can put any message in its way."""
+    kit = open_kit(ClientSecrets, site.server.parent / "clients" / "client-01")
+    notice = _farewell(open_kit(ServerSecrets, site.server))
+    forged = signing.sign(
+        kit.secrets.signing_key, "request", Farewell.model_validate_json(signing.unverified_body(notice))
+    )
+    with connect(site, "client-01") as session:
+        serving = threading.Thread(target=_Node(kit, None, "", None, 60)._serve, args=[session], daemon=True)
+        serving.start()
+        for content in (RecordDict(), wire.pack(forged), wire.pack(notice)):
+            assert serving.is_alive()
+            (identifier,) = site.grid.push_messages([Message(content, session.node.node_id, wire.FAREWELL)])
+            if content != wire.pack(notice):
+                assert reply_to(site, identifier).error.reason == "bad-setup"
+        serving.join(20)
+        assert not serving.is_alive()

@@ -1,76 +1,101 @@
-"""Flower's simulation engine with no SuperLink, so that nothing listens but Ray, which asks for a token."""
+"""Flower's simulation runtime, on a pool of processes in place of Ray and with no SuperLink.
 
-import secrets
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+So nothing listens on any port, and the clients import torch once between them.
+"""
+
+import multiprocessing
+import os
+import pkgutil
+import threading
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
-from typing import IO
+from queue import Queue
 
-from fedcip_common.flower.environment import flower_environment, prepare_home, private_environment
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.proto.task_pb2 import Task
+from flwr.server.superlink.fleet.vce import vce_api
+from flwr.server.superlink.fleet.vce.backend import Backend
+from flwr.server.superlink.fleet.vce.metrics import VceMetrics
+from flwr.server.superlink.linkstate import LinkStateFactory
+from flwr.server.superlink.linkstate.in_memory_linkstate import RunRecord
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID
+from flwr.supercore.object_store import ObjectStoreFactory
+from flwr.supercore.run import Run
+from flwr.superlink.federation import NoOpFederationManager
+from flwr.superlink.grid import InMemoryGrid
+
 from fedcip_common.flower.fab import app_manifest
-from fedcip_common.schema import Schema
-from fedcip_common.supervision import supervised
+from fedcip_common.flower.jobs import Job
+from fedcip_common.flower.messages import pose_as_server_app
 
 
-class Job(Schema):
-    federation: str
-    nodes: int
-    workers: int
-    cores_each: int
-    gpus_each: float
-    server_app: str = "fedcip_server.app:app"
-    client_app: str = "fedcip_client.app:app"
+class _Pool(Backend):
+    """A process that dies costs one message, and is replaced."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._idle = job, Queue[tuple[int, ProcessPoolExecutor]]()
+
+    def build(self, app_fn: Callable[[], ClientApp]) -> None:
+        for number in range(self._job.workers):
+            self._idle.put((number, self._start(number)))
+
+    @property
+    def num_workers(self) -> int:
+        return self._job.workers
+
+    def is_worker_idle(self) -> bool:
+        return not self._idle.empty()
+
+    def terminate(self) -> None:
+        while not self._idle.empty():
+            self._idle.get()[1].kill_workers()
+
+    def process_message(self, message: Message, context: Context) -> tuple[Message, Context]:
+        number, worker = self._idle.get()
+        try:
+            return worker.submit(_respond, self._job.client_app, message, context).result()
+        except BrokenExecutor:
+            worker = self._start(number)
+            raise
+        finally:
+            self._idle.put((number, worker))
+
+    def _start(self, number: int) -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(
+            1, multiprocessing.get_context("forkserver"), _prepare, (self._job, number)
+        )
 
 
-@contextmanager
-def running_engine(job: Job, log: IO[bytes], locks: Sequence[int] = ()) -> Iterator[subprocess.Popen[bytes]]:
-    # Ray keeps sockets here, and a socket's path may have 107 bytes at most.
-    prepare_home(home := Path(tempfile.mkdtemp(prefix="fedcip-", dir="/tmp")))
-    environment = flower_environment() | private_environment(home)
-    environment |= {
-        "RAY_TMPDIR": str(home),
-        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-        "PYTHONUNBUFFERED": "1",
-    }
-    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    environment.pop("RAY_ADDRESS", None)
-    command = [sys.executable, "-P", "-m", __name__, job.model_dump_json()]
-    with supervised(command, environment, log, scratch=home, locks=locks) as supervisor:
-        yield supervisor
+def _prepare(job: Job, number: int) -> None:
+    job.take_output()
+    if job.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = job.gpus[number % len(job.gpus)]
+    pkgutil.resolve_name("torch:set_num_threads")(job.cores_each)
+    multiprocessing.set_start_method(None, force=True)  # A user's DataLoader expects the platform's own.
 
 
-def _run(job: Job) -> None:
-    from flwr.app import Context, RecordDict
-    from flwr.simulation.run_simulation import _run_simulation
-    from flwr.supercore.constant import NOOP_FEDERATION_ID
-    from flwr.supercore.run import Run
-    from flwr.supercore.telemetry import EventType
+def _respond(app: str, message: Message, context: Context) -> tuple[Message, Context]:
+    return pkgutil.resolve_name(app)(message, context), context
 
-    from fedcip_common.flower.messages import pose_as_server_app
 
+def run_job(job: Job, scratch: Path) -> None:
     pose_as_server_app()
     run = Run.create_empty(run_id=1)
     run.primary_task_id, run.federation_id = 1, NOOP_FEDERATION_ID
-    (app := Path.home() / "app").mkdir()
-    (app / "pyproject.toml").write_bytes(app_manifest(job.federation))
-    _run_simulation(
-        job.nodes,
-        EventType.PYTHON_API_RUN_SIMULATION_LEAVE,
-        backend_config={
-            "init_args": {"num_cpus": job.workers * job.cores_each},
-            "client_resources": {"num_cpus": job.cores_each, "num_gpus": job.gpus_each},
-        },
-        client_app_attr=job.client_app,
-        server_app_attr=job.server_app,
-        server_app_context=Context(1, 0, {}, RecordDict(), {"federation": job.federation}),
-        app_dir=str(app),
-        is_app=True,
-        run=run,
-    )
-
-
-if __name__ == "__main__":
-    _run(Job.model_validate_json(sys.argv[1]))
+    factory = LinkStateFactory(FLWR_IN_MEMORY_DB_NAME, NoOpFederationManager(), ObjectStoreFactory())
+    state = vars(factory.state())
+    state["run_ids"][1], state["task_store"][1] = RunRecord(run=run), Task(task_id=1, run_id=1)
+    nodes = vce_api._register_nodes(job.nodes, factory)
+    (scratch / "pyproject.toml").write_bytes(app_manifest(job.federation))
+    contexts, is_over = vce_api._register_node_info_stores(nodes, run, str(scratch)), threading.Event()
+    clients = ClientApp, lambda: _Pool(job), nodes, factory, contexts, is_over, VceMetrics()
+    threading.Thread(target=vce_api.run_api, args=clients).start()
+    try:
+        (grid := InMemoryGrid(factory)).set_run(run)
+        pkgutil.resolve_name(job.server_app)(
+            grid, Context(1, 0, {}, RecordDict(), {"federation": job.federation})
+        )
+    finally:
+        is_over.set()

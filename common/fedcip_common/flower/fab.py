@@ -1,10 +1,12 @@
 """The Flower app. It is one file that points at the installed packages, in a folder that holds no secret."""
 
+import secrets
 import shlex
 from pathlib import Path
 
 import tomli_w
 
+from fedcip_common.files import write_durably
 from fedcip_common.flower.environment import prepare_home, private_environment
 
 MANIFEST = """
@@ -41,7 +43,7 @@ def write_flower_files(staging: Path, home: Path) -> None:
     (staging / "app").mkdir(exist_ok=True)
     (staging / "app" / "pyproject.toml").write_bytes(app_manifest(str(home)))
     prepare_home(staging / "flower")
-    exports = (
-        f"export {key}={shlex.quote(value)}\n" for key, value in private_environment(home / "flower").items()
-    )
-    (staging / "flower" / "env.sh").write_text("".join(exports))
+    environment = private_environment(home / "flower")
+    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    exports = (f"export {key}={shlex.quote(value)}\n" for key, value in environment.items())
+    write_durably(staging / "flower" / "env.sh", "".join(exports).encode())

@@ -129,12 +129,18 @@ _PRECISION = "mixed" if torch.cpu._is_avx512_bf16_supported() else "auto"
 _FINE_TUNING = {"clients": 6, "epochs": 1, "optimizer": "adam", "precision": _PRECISION}
 _TABLE = {"loaders": rows, "train": train_one_logit, "evaluate": auc, "clients": 5, "fraction": 1.0}
 _TABLE |= {"rounds": 15, "epochs": 1, "optimizer": "adam", "learning_rate": 0.003}
+_MLP = {"model": "mlp", "dataset": "fashion-mnist", "epochs": 1, "rounds": 15}
 TASKS = {
+    "mlp-sgd": _MLP,
+    "mlp-adam": _MLP | {"optimizer": "adam", "learning_rate": 1e-3},
+    "mlp-crowd": _MLP | {"clients": 100, "learning_rate": 0.05},
     "cnn": {"model": "cnn-bn", "dataset": "fashion-mnist", "rounds": 15, "epochs": 1},
     "resnet": _FINE_TUNING | {"model": resnet, "rounds": 6, "learning_rate": 2e-3},
     "resnet-long": _FINE_TUNING | {"model": resnet, "rounds": 24, "learning_rate": 2e-3, "batch_size": 128},
     "transformer": _FINE_TUNING
     | {"model": transformer, "loaders": reviews, "rounds": 6, "learning_rate": 2e-4},
+    "transformer-slow": _FINE_TUNING
+    | {"model": transformer, "loaders": reviews, "rounds": 6, "learning_rate": 1e-5},
     "lora": _FINE_TUNING | {"model": lora, "loaders": reviews, "rounds": 7, "learning_rate": 3e-3},
     "table-1k": _TABLE | {"model": table_1k},
     "table-3k": _TABLE | {"model": table_3k},

@@ -56,6 +56,7 @@ BENCHMARKS = {
     "text_federation": ("{tmp}/many --runs {tmp}/runs --seeds 1 --rounds 1", r"named \('client-07',\)"),
     "text_fidelity": ("{tmp}/few/train.csv --seeds 1", r"unmarked, des triggers +\| accuracy \d"),
     "text_scale": ("{tmp}/few/train.csv --sizes 300", r"(?s)verify --url .*text.verify +\d"),
+    "transport": ("--megabytes 1", r"FedCIP \| \d.*\n\| curl \| \d"),
     "whole": (
         "simulated --model mlp --data-dir {tmp}/images --rounds 2",
         r"\| FedCIP \| \d.*\n\| Plaintext FedAvg \| \d.*\n\| SecAgg\+ \| \d",
@@ -85,7 +86,7 @@ def write_texts(folder, per_class):
 def test_it_runs(name, tmp_path, request):
     if name == "cost" and not os.environ.get("FEDCIP_TEST_DOWNLOADS"):
         pytest.skip("FEDCIP_TEST_DOWNLOADS is not set")
-    if name == "deployment":
+    if name in ("deployment", "transport"):
         request.getfixturevalue("caddy")
     write_images(tmp_path / "images", 10 if name == "flower_app" else 0)
     write_texts(tmp_path / "few", 200)

@@ -14,7 +14,7 @@ import safetensors.numpy
 import fedcip
 from fedcip.provisioning import provision, stored_config
 from fedcip.testing import run
-from fedcip_common.kit.checkpoints import MAGIC, WRAPPED
+from fedcip_common.kit.checkpoints import OLD_MAGIC, WRAPPED
 from fedcip_common.kit.handover import hand_over
 from fedcip_common.kit.progress import read_metrics
 from fedcip_common.watermark.stamp import copied_tensors
@@ -47,7 +47,7 @@ def test_an_old_run_resumes_to_its_end(sample, tmp_path):
 
 def test_an_old_hand_over_opens_and_is_wrapped_when_it_is_next_brought_up_to_date(sample, tmp_path):
     old = shutil.copytree(sample.parent / "handover-1", tmp_path / "handover")
-    assert all(path.read_bytes().startswith(MAGIC) for path in old.glob("checkpoints/*"))
+    assert all(path.read_bytes().startswith(OLD_MAGIC) for path in old.glob("checkpoints/*"))
     before = open_evidence(sample, old).owners_copy
     hand_over(sample / "server", old)
     assert all(path.read_bytes().startswith(WRAPPED) for path in old.glob("checkpoints/*"))

@@ -106,6 +106,8 @@ class Settings(TypedDict, total=False):
     keep_received: bool
     server: str
     offline_after: float
+    code: Sequence[str]
+    workers: int
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from fedcip_client.member import Member
 from fedcip_common.errors import InputError
 from fedcip_common.kit.kits import ClientSecrets, open_kit
 from fedcip_common.protocol import wire
+from fedcip_common.protocol.parcels import Parcels
 from fedcip_textwm.documents import write_csv
 from harness import federations
 from tests.text.corpus import corpus
@@ -45,11 +46,12 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def kit(run, tmp_path):
-    return shutil.copytree(run[0] / "clients/client-01", tmp_path / "kit")
+    shutil.copy(run[0] / "paths.json", tmp_path)
+    return shutil.copytree(run[0] / "clients/client-01", tmp_path / "clients" / "kit")
 
 
 def member(kit, joining):
-    return Member(open_kit(ClientSecrets, kit), joining)
+    return Member(open_kit(ClientSecrets, kit), Parcels.of(kit), joining)
 
 
 def test_a_clients_triggers_verify_in_another_clients_final_copy(command, run):

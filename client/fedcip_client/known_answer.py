@@ -33,9 +33,12 @@ MARGIN = 30
 
 
 def make_known_answer(
-    model: nn.Module, layout: Layout, fixed: Mapping[str, torch.Tensor], call: Call
+    model: nn.Module, twin: nn.Module, layout: Layout, fixed: Mapping[str, torch.Tensor], call: Call
 ) -> bytes | None:
-    """None if the model takes more than tensors and switches, or gives no steady outputs on such inputs."""
+    """None if the model takes more than tensors and switches, or gives no steady outputs on such inputs.
+
+    `twin` is built anew, as a member's will be.
+    """
     leaves, structure = pytree.tree_flatten((call.args, call.kwargs))
     if not all(isinstance(each, torch.Tensor | bool | None) for each in leaves):
         return None
@@ -47,7 +50,10 @@ def make_known_answer(
             *pytree.tree_unflatten([inputs.get(str(at), each) for at, each in enumerate(leaves)], structure)
         )
         try:
-            outputs, nudged = (_outputs(model, layout, fixed, made_up, nudge) for nudge in (0, 2 * rounding))
+            outputs, nudged = (
+                _outputs(each, layout, fixed, made_up, nudge)
+                for each, nudge in ((model, 0), (twin, 2 * rounding))
+            )
             form = {"structure": pytree.treespec_dumps(structure), "switches": json.dumps(switches)}
         except Exception:  # The model is the user's, and may refuse such inputs in any way.
             continue

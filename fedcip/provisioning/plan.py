@@ -124,7 +124,11 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
     if calls:
         symmetries = derive(spare, *calls[0].args, **calls[0].kwargs)
     fixed, frozen = fixed_of(model, layout), [*(each.base for each in adapters), *anchors(layout, adapters)]
-    answer = make_known_answer(spare, layout, fixed, calls[0]) if calls and ":" in task.model else None
+    answer = None
+    if calls and ":" in task.model:
+        with torch.random.fork_rng(devices=[]):
+            twin = build_model(task.model, data.sample_shape, len(data.labels))
+            answer = make_known_answer(spare, twin, layout, fixed, calls[0])
     return Plan(
         data=data,
         objective=task.objective or (inheritance.kit.terms.objective if inheritance else "classification"),

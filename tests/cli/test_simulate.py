@@ -14,6 +14,7 @@ from flwr.proto.control_pb2 import ListRunsRequest
 
 from fedcip_common.flower.control import Control, free_port
 from fedcip_common.flower.environment import LOOPBACK, flower_environment
+from fedcip_common.flower.jobs import PRELOADED
 from fedcip_common.supervision import supervised
 from harness.federations import final_copy, history, trace
 
@@ -162,3 +163,14 @@ def test_the_demo_ends_with_a_name_and_a_report(tmp_path):
     assert "Verdict: sole-suspect" in output and "Verdict: named" in output
     assert "Its answers show the fingerprint" in output
     assert (tmp_path / "demo" / "report.html").exists()
+
+
+def test_nothing_that_is_loaded_before_the_fork_starts_cuda():
+    """Or no simulated client could use a GPU."""
+    program = (
+        "import torch; torch._C._cuda_getDeviceCount = torch._C._cuda_init = lambda: exit('CUDA was "
+        "started')\n"
+        f"import {', '.join(PRELOADED)}"
+    )
+    environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == 0

@@ -15,10 +15,12 @@ from packaging.utils import canonicalize_name
 
 from fedcip.compose.files import FILES, write_compose_files
 from fedcip.compose.volumes import provision_volumes
+from fedcip_client.settings import local_settings
 from fedcip_common.config.models import load_config
 from fedcip_common.errors import InputError
 from fedcip_common.kit.kits import ClientSecrets, open_kit
 from harness.deployment import REPOSITORY, stage_for
+from tests.deployment.owners_project import write_project
 
 NAMES = ["server", 'a "b": $HOME ${X}', "<c> #d 'é'"]
 PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
@@ -162,3 +164,31 @@ def test_each_image_can_import_its_commands(image, modules):
     assert ("torch" in hidden) == (image == "server")
     script = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import fedcip.cli, {modules}"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_more_packages_and_torchs_index_reach_the_builds(tmp_path, fedcip):
+    write = (
+        "compose",
+        "write",
+        REPOSITORY / "docker" / "federation.toml",
+        "--out",
+        tmp_path,
+        "--source",
+        REPOSITORY,
+    )
+    fedcip(
+        *write, "--package", "timm>=1", "--package", "monai[all]", "--torch-index", "https://torch.test/cu126"
+    )
+    plain, gpu = (yaml.safe_load((tmp_path / name).read_text())["services"] for name in FILES)
+    for name in ("provision", "client-00", "tracer"):
+        assert plain[name]["build"]["args"] == {"PACKAGES": "timm>=1 monai[all]"}
+    assert gpu["client-00"]["build"]["args"] == {"TORCH_CUDA_INDEX": "https://torch.test/cu126"}
+    assert "is no package" in fedcip(*write, "--package", "timm --index-url x", expect=2)
+
+
+def test_a_members_volume_gets_the_paths_of_its_container(tmp_path):
+    settings = write_project(tmp_path / "mnt").read_text().replace("data/", f"{tmp_path}/mnt/data/")
+    settings = settings.replace("nets.model:build", "mlp").replace('"nets",', "")
+    provision_volumes(settings, tmp_path / "owner", tmp_path / "volumes", os.getuid())
+    kit = open_kit(ClientSecrets, tmp_path / "volumes" / "client-01")
+    assert local_settings(kit).dataset == f"{tmp_path}/mnt/data/south.csv"

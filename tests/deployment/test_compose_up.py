@@ -65,7 +65,7 @@ def _check_running_federation(stage):
     assert (found["state"], found["online"]) == ("running", stage.clients)
 
     control, fleet = "/v1/control/list-runs", "/v1/fleet/pull-messages"
-    assert call(stage, "server", "127.0.0.1:9093", control).split() == ["200"]
+    assert call(stage, "server", "127.0.0.1:9093", control).split() == ["403"]
     closed = [control, f"/v1/fleet/..{control[3:]}", "/v1/runtime/acquire-task", "/v1/fleet/register-node"]
     assert call(stage, "client-00", "proxy:9092", *closed, fleet).split() == ["403"] * 4 + ["401"]
     if stage.isolated:

@@ -142,7 +142,7 @@ class Reader(nn.Module):
 def test_the_known_answer_tells_close_models_apart_and_holds_no_sample(tmp_path, change):
     layout, ids = describe(model := Reader()), torch.randint(2, 50, (8, 12))
     call, fixed = Call(({"ids": ids, "mask": ids > 0},), {"pool": True}), fixed_of(model, layout)
-    (path := tmp_path / "answer").write_bytes(make_known_answer(model, layout, fixed, call))
+    (path := tmp_path / "answer").write_bytes(make_known_answer(model, Reader(), layout, fixed, call))
     check_known_answer(path, Reader(), layout, fixed)
     assert safetensors.torch.load_file(path)["0"].max() == 1
     with pytest.raises(InputError, match="computes something else"):
@@ -156,4 +156,18 @@ def test_a_model_that_draws_noise_or_takes_text_has_no_known_answer():
 
     layout = describe(model := Noisy(8, 8))
     for call in (Call((torch.ones(4, 8),), {}), Call((torch.ones(4, 8), "a patient's name"), {})):
-        assert make_known_answer(model, layout, {}, call) is None
+        assert make_known_answer(model, model, layout, {}, call) is None
+
+
+def test_a_model_that_is_never_built_the_same_twice_has_no_known_answer():
+    class Sketched(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.register_buffer("sketch", torch.randn(8, 8), persistent=False)
+
+        def forward(self, x):
+            return super().forward(x @ self.sketch)
+
+    layout, call = describe(model := Sketched()), Call((torch.ones(4, 8),), {})
+    assert make_known_answer(model, model, layout, {}, call)
+    assert make_known_answer(model, Sketched(), layout, {}, call) is None

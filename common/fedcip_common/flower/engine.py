@@ -8,7 +8,8 @@ import os
 import pkgutil
 import threading
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import Queue
 
@@ -35,7 +36,7 @@ class _Pool(Backend):
     """A process that dies costs one message, and is replaced."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._idle = job, Queue[tuple[int, ProcessPoolExecutor]]()
+        self._job, self._idle = job, Queue[tuple[int, Connection]]()
 
     def build(self, app_fn: Callable[[], ClientApp]) -> None:
         for number in range(self._job.workers):
@@ -50,34 +51,41 @@ class _Pool(Backend):
 
     def terminate(self) -> None:
         while not self._idle.empty():
-            self._idle.get()[1].kill_workers()
+            self._idle.get()[1].close()
 
     def process_message(self, message: Message, context: Context) -> tuple[Message, Context]:
         number, worker = self._idle.get()
         try:
-            return worker.submit(_respond, self._job.client_app, message, context).result()
-        except BrokenExecutor:
+            worker.send((message, context))
+            answer: tuple[Message, Context] = worker.recv()
+            return answer
+        except EOFError, OSError:
+            worker.close()
             worker = self._start(number)
             raise
         finally:
             self._idle.put((number, worker))
 
-    def _start(self, number: int) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(
-            1, multiprocessing.get_context("forkserver"), _prepare, (self._job, number)
-        )
+    def _start(self, number: int) -> Connection:
+        """An executor of the standard library would leave its semaphores behind when it is killed."""
+        processes = multiprocessing.get_context("forkserver")
+        ours, theirs = processes.Pipe()
+        with theirs:
+            processes.Process(target=_work, args=(theirs, self._job, number)).start()
+        return ours
 
 
-def _prepare(job: Job, number: int) -> None:
+def _work(pipe: Connection, job: Job, number: int) -> None:
     job.take_output()
     if job.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = job.gpus[number % len(job.gpus)]
     pkgutil.resolve_name("torch:set_num_threads")(job.cores_each)
     multiprocessing.set_start_method(None, force=True)  # A user's DataLoader expects the platform's own.
-
-
-def _respond(app: str, message: Message, context: Context) -> tuple[Message, Context]:
-    return pkgutil.resolve_name(app)(message, context), context
+    app = pkgutil.resolve_name(job.client_app)
+    with suppress(EOFError):
+        while True:
+            message, context = pipe.recv()
+            pipe.send((app(message, context), context))
 
 
 def run_job(job: Job, scratch: Path) -> None:

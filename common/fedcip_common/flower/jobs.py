@@ -43,7 +43,14 @@ class Job(Schema):
 def simulator() -> Iterator[Callable[[Job], subprocess.Popen[bytes]]]:
     """Yields what starts one job. No process outlasts the block."""
     scratch = Path(tempfile.mkdtemp(prefix="fedcip-"))
-    environment = flower_environment() | {"FLWR_HOME": str(scratch), "PYTHONUNBUFFERED": "1"}
+    environment = flower_environment() | {
+        "FLWR_HOME": str(scratch),
+        "TMPDIR": str(scratch),
+        "PYTHONUNBUFFERED": "1",
+    }
+    environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
+        "1"  # The other check would keep a forked process from CUDA.
+    )
     command = [sys.executable, "-P", "-c", f"import {__name__} as jobs; jobs.await_job()", str(scratch)]
     with supervised(command, environment, 2, scratch=scratch) as supervisor:
 

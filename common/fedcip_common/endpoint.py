@@ -1,6 +1,7 @@
 """A model behind a URL. Whatever goes wrong is an error, and never counts as an answer."""
 
 import json
+import re
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from fedcip_common.errors import InputError
 
 MAX_REPLY_BYTES = 2**24
 MAX_WAIT_SECONDS = 120
+LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
+"""No proxy variable applies to these hosts."""
 
 Forms = Mapping[str, Callable[[Any], Any]]
 """The ways in which an input can be put into JSON, by name. The first is the usual one."""
@@ -113,6 +116,9 @@ class Endpoint:
             timeout=self.timeout,
             allow_redirects=False,  # The inputs are private, and go only where the user sent them.
             stream=True,
+            proxies={"no_proxy": host}
+            if LOOPBACK.fullmatch(host := urlsplit(self.url).hostname or "")
+            else {},
         ) as reply:
             body = bytearray()
             for chunk in reply.iter_content(2**16):

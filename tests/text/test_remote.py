@@ -31,6 +31,13 @@ def test_texts_go_in_batches_with_the_headers(verify, server, tmp_path, monkeypa
     assert {(each["x-team"], each["authorization"]) for each, _ in server.seen} == {("one", "Bearer a:b")}
 
 
+def test_a_service_on_this_host_is_asked_without_the_proxy(verify, monkeypatch):
+    with serving(lambda body: (502, {})) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "hospital.test")
+        assert verify()[0] == 0 and not proxy.seen
+
+
 def test_other_shapes_and_label_names(verify, server):
     names = {"bad": "LABEL_0", "good": "LABEL_1"}
     server.answer = lambda body: (200, [[{"label": names[each]}] for each in server.classify(body["inputs"])])

@@ -145,6 +145,8 @@ class Member:
         with recorded_calls(model) as calls:
             result = training.train(model, self._task.train, context, order, self._task.hooks)
         self._check_fixed()
+        with unfrozen(model, layout.spans):  # First, so that its gradients are gone when the update is made.
+            measured = sensitivities(model, calls) if terms.watermark.fingerprint else None
         trained = with_server_rate(
             layout, received, flat_of(model, layout), context.settings.server_learning_rate
         )
@@ -161,8 +163,6 @@ class Member:
         )
         mark = terms.schedule(context.rounds).mark_written_in(request.round, branch)
         self._region.write(update, received, trained, request.share, mark, mark not in request.standing)
-        with unfrozen(model, layout.spans):
-            measured = sensitivities(model, calls) if terms.watermark.fingerprint else None
         return update, choose_levels(layout, trained, self._fixed, measured), result
 
     def _check_fixed(self) -> None:

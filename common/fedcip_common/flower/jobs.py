@@ -51,6 +51,7 @@ def simulator() -> Iterator[Callable[[Job], subprocess.Popen[bytes]]]:
     environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
         "1"  # The other check would keep a forked process from CUDA.
     )
+    environment["PYTHONPATH"] = os.pathsep.join(each or "." for each in sys.path)
     command = [sys.executable, "-P", "-c", f"import {__name__} as jobs; jobs.await_job()", str(scratch)]
     with supervised(command, environment, 2, scratch=scratch) as supervisor:
 

@@ -1,14 +1,12 @@
 """The whole story on built-in data: train under encryption, stage three leaks, and trace them."""
 
 import json
-import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import safetensors.numpy
@@ -19,6 +17,7 @@ from fedcip.api import probe
 from fedcip.attacks.disguise import disguise
 from fedcip.simulation import simulate
 from fedcip_client.models import build_model
+from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_common.config.models import Config, Federation, Simulation
 from fedcip_common.config.steering import Training
 from fedcip_common.endpoint import Endpoint
@@ -63,7 +62,8 @@ def demo(out: Path, say: Callable[[str], None] = print) -> Report:
     model = build_model(terms.model, terms.sample_shape, len(terms.labels))
     safetensors.torch.load_model(model, out / "clients" / seller / FINAL_FILE)
     with _serving(model.eval()) as endpoint:
-        probed = probe(endpoint, federation=out, samples="digits", say=say)
+        # Probing stops at its threshold, and the audit below shares its bound among three files.
+        probed = probe(endpoint, federation=out, samples="digits", bound=DEFAULT_BOUND / 10, say=say)
     say(f"\n{as_text(probed)}")
 
     report = audit(scope, [early, final, Path(probed.leaks[0].name)])
@@ -83,7 +83,7 @@ def _serving(model: torch.nn.Module) -> Iterator[Endpoint]:
             self.end_headers()
             self.wfile.write(json.dumps({"labels": model(torch.tensor(inputs)).argmax(1).tolist()}).encode())
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server, patch.dict(os.environ, no_proxy="127.0.0.1"):
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
             yield Endpoint(f"http://127.0.0.1:{server.server_port}")

@@ -6,8 +6,9 @@ import pytest
 
 from fedcip_common.kit import handover as kit
 from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.service import handovers
 from fedcip_tracer.service.handovers import handover_files
-from harness.federations import history, received, trace
+from harness.federations import history, owner, received, trace
 from harness.service import hand_over, in_thread, ok
 
 
@@ -107,3 +108,17 @@ def test_checkpoints_follow_their_ledger_under_any_name(story, tmp_path):
         files = [(f"copy of {each.name}", each.read_bytes()) for each in late.glob("checkpoints/*")]
         second = ok(tracer.upload("/api/ledger", *files, ("notes.txt", b"")))
     assert second["news"] == ["Its last checkpoint is held.", "No part of a hand-over: notes.txt."]
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_read_loses_no_hand_over(federation, tmp_path, monkeypatch):
+    def copy_after_one_loss(source, target):
+        if source.suffix == ".ckks":
+            monkeypatch.setattr(handovers, "copyfile", shutil.copyfile)
+            raise FileNotFoundError(source)
+        shutil.copyfile(source, target)
+
+    monkeypatch.setattr(handovers, "copyfile", copy_after_one_loss)
+    store = handovers.Handovers(
+        owner(federation), tmp_path / "held", tmp_path, lambda: [federation / "server"], print
+    )
+    assert store.newest().evidence.copy_is_current and store.problem is None

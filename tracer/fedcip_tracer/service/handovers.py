@@ -28,6 +28,8 @@ CURRENT_FILE = "current"
 """It names the copy in use. Without it, that is the one with the most records."""
 MAX_LEDGER_BYTES = 256 * MIB
 MAX_CHECKPOINT_BYTES_PER_BLOCK = 2**20
+MOST_READS = 10
+"""A running server may delete its oldest checkpoint just as that is being copied."""
 
 Tell = Callable[[Sequence[str]], None]
 
@@ -68,20 +70,27 @@ class Handovers:
 
     def newest(self) -> Held:
         """Brings in the hand-over folders if they have changed. What is wrong with one becomes `problem`."""
-        try:
-            offers = [handover_files(place) for place in self._locate()]
-            stats = (path.stat() for files in offers for path in files.values())
-            if (seen := [(each.st_ino, each.st_size, each.st_ctime_ns) for each in stats]) != self._seen:
-                self._seen, self.problem = seen, None
-                for files in offers:
-                    self._offer(files)
-        except InputError as error:
-            self.problem = str(error)
-        except OSError as error:
-            self._seen, self.problem = None, str(error)
+        for _ in range(MOST_READS):
+            try:
+                self._look()
+            except InputError as error:
+                self.problem = str(error)
+            except OSError as error:
+                self._seen, self.problem = None, str(error)
+                if isinstance(error, FileNotFoundError):
+                    continue
+            break
         if self._held is None:
             raise InputError(self.problem)
         return self._held
+
+    def _look(self) -> None:
+        offers = [handover_files(place) for place in self._locate()]
+        stats = (path.stat() for files in offers for path in files.values())
+        if (seen := [(each.st_ino, each.st_size, each.st_ctime_ns) for each in stats]) != self._seen:
+            self._seen, self.problem = seen, None
+            for files in offers:
+                self._offer(files)
 
     def _offer(self, files: Mapping[str, Path]) -> None:
         try:

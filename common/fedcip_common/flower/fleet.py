@@ -237,7 +237,9 @@ def _trust(contact: Contact, proxy_ca: Path | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cadata=contact.ca)
     context.check_hostname = bool(proxy_ca)
-    if proxy_ca:
+    if not proxy_ca:
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+    else:
         try:
             context.load_verify_locations(proxy_ca)
         except OSError as error:

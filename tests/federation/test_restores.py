@@ -1,5 +1,6 @@
 """A restored kit is noticed before anything is sent, and costs no order and no evidence."""
 
+import os
 import shutil
 
 import pytest
@@ -7,10 +8,13 @@ from flwr.app import MessageType
 
 from fedcip.testing import run
 from fedcip_common.errors import RunStoppedError
-from fedcip_common.kit.handover import ledger_in
+from fedcip_common.kit.checkpoints import checkpoint_path, wrapped_digest
+from fedcip_common.kit.handover import hand_over, ledger_in
 from fedcip_common.kit.kits import BOOKMARK_FILE, ServerSecrets, open_kit
+from fedcip_common.ledger.history import KEPT
 from fedcip_server.launch.launcher import ServerOptions, run_server
 from fedcip_server.launch.mirror import Mirror
+from fedcip_server.recovery import compare_with_handovers
 from harness.federations import final_copy, history, make, received, restore, run_until, trace
 from harness.service import in_thread, ok
 from tests.support.models import TINY
@@ -179,6 +183,30 @@ def test_a_hand_over_stops_a_restored_server_and_keeps_both_histories(tmp_path, 
         assert held["closed"] and not held["problem"] and len(list(tracer.store.glob("handovers/*/"))) == 2
         assert tracer.case(case)["report"]["candidates"] == [name]
     assert "not current" not in caplog.text
+
+
+def test_a_hand_over_has_a_whole_ledger_wherever_its_update_is_cut_off(tmp_path, monkeypatch):
+    folder, backup = backed_up(tmp_path, task=TINY)
+    run_until(folder, 6)
+    before = hand_over(folder / "server", handover := tmp_path / "handover")
+    restore(backup, folder / "server")
+    compare_with_handovers(open_kit(ServerSecrets, folder / "server"), [handover])
+    moments, replace_file = [], os.replace
+
+    def replace(source, target):
+        replace_file(source, target)
+        moments.append(shutil.copytree(handover, tmp_path / f"moment-{len(moments)}"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace)
+        after = hand_over(folder / "server", handover)
+    assert {ledger_in(each).head for each in moments} == {before.head, after.head}
+    for each in moments:
+        assert hand_over(folder / "server", each).head == after.head
+        (lost,) = each.glob("lost/*")
+        for place, ledger in ((lost, before), (each, after)):
+            for checkpoint in ledger.history.kept(KEPT):
+                assert wrapped_digest(checkpoint_path(place, checkpoint.number)) == checkpoint.digest
 
 
 def test_an_owner_who_holds_more_than_any_member_saw_orders_the_gap(tmp_path, fedcip):

@@ -3,7 +3,7 @@
 The rules:
 
 1. Its checkpoints open for the owner alone, so it can travel by any way, as a folder or as one zip file.
-2. It can be taken while the server runs.
+2. It can be taken while the server runs, and its ledger can be read while it is brought up to date.
 3. A ledger is only replaced by one that extends it, or that records its loss. The lost one is then kept too.
 4. A checkpoint is only deleted once the newer ones are there.
 """
@@ -26,7 +26,7 @@ from fedcip_common.kit.checkpoints import checkpoint_path, copy_for_owner, prune
 from fedcip_common.kit.kits import SECRETS_FILE, TERMS_FILE, parse_terms
 from fedcip_common.kit.progress import METRICS_FILE, STATUS_FILE
 from fedcip_common.kit.terms import Terms
-from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE, Ledger, read_ledger
+from fedcip_common.ledger.file import HEAD_FILE, LEDGER_FILE, Ledger, move_ledger, read_ledger
 from fedcip_common.ledger.history import KEPT
 from fedcip_common.ledger.orders import copy_order, order_files, read_order
 from fedcip_common.ledger.records import Checkpoint
@@ -167,9 +167,7 @@ def _update_folder(source: Path, out: Path, terms_from: Path) -> Ledger:
             with suppress(InputError):  # It is not the owner's, or not all there yet.
                 read_order(order, owner_key)
                 copy_order(order, out)
-        for file in (LEDGER_FILE, HEAD_FILE):  # A reader takes the head first.
-            if (arriving / file).exists():
-                move_durably(arriving / file, out / file)
+        move_ledger(arriving, out)
         if is_whole:
             prune_checkpoints(out, ledger.history, terms.retained)
         else:
@@ -195,17 +193,16 @@ def _take_ledger(source: Path, arriving: Path, out: Path, terms_from: Path) -> L
                 "`fedcip proceed --handover`."
             )
         if not has_line(ledger, held.head):
-            _set_aside(out, held, terms_from)
+            _set_aside(out, held, ledger, terms_from)
     return ledger
 
 
-def _set_aside(out: Path, held: Ledger, terms_from: Path) -> None:
-    """Move a history that was cut off into a hand-over of its own."""
+def _set_aside(out: Path, held: Ledger, successor: Ledger, terms_from: Path) -> None:
+    """Give a history that was cut off a hand-over of its own. Its ledger stays until the next is there."""
     _update_folder(out, out / LOST / f"{held.head.entries:07}-{held.head.digest.hex()[:8]}", terms_from)
-    for file in (LEDGER_FILE, HEAD_FILE):
-        (out / file).unlink(missing_ok=True)
     for checkpoint in held.history.kept(terms_in(terms_from).retained):
-        checkpoint_path(out, checkpoint.number).unlink(missing_ok=True)
+        if checkpoint not in successor.history.checkpoints:
+            checkpoint_path(out, checkpoint.number).unlink(missing_ok=True)
 
 
 def _copy_checkpoints(source: Path, ledger: Ledger, out: Path, owner_key: bytes) -> bool:

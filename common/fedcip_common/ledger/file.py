@@ -14,13 +14,15 @@ from pydantic import Field
 
 from fedcip_common.crypto import keys, signing
 from fedcip_common.errors import LedgerError
-from fedcip_common.files import write_durably
+from fedcip_common.files import move_durably, write_durably
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import AFTER_CLOSING, Opening, Record
 from fedcip_common.schema import Schema
 
 LEDGER_FILE = "ledger.jsonl"
 HEAD_FILE = "ledger.head"
+NEXT_HEAD_FILE = "ledger.head.next"
+"""The head of a ledger that is taking the place of another. Two files cannot be replaced at once."""
 ORIGIN = bytes(32)
 
 
@@ -96,6 +98,9 @@ def read_ledger(folder: Path, server_key: bytes, terms_digest: bytes) -> Ledger:
             history.apply(record)
     except IndexError:
         raise LedgerError(f"The ledger {path} finishes on a checkpoint that it does not record.") from None
+    if not (head and head.digest in digests):  # The ledger may just have taken another's place.
+        newer = (_read_head(folder / name, server_key) for name in (NEXT_HEAD_FILE, HEAD_FILE))
+        head = next((each for each in newer if each and each.digest in digests), head)
     if head is None and not history.closing:
         raise LedgerError(f"The ledger {path} may be cut short: it has no closing record and no {HEAD_FILE}.")
     if head and len(lines) < head.entries:
@@ -103,6 +108,18 @@ def read_ledger(folder: Path, server_key: bytes, terms_digest: bytes) -> Ledger:
     if head and digests[head.entries] != head.digest:
         raise LedgerError(f"The ledger {path} is not the one that its {HEAD_FILE} describes.")
     return Ledger(opening, history, digests[1:], len(content))
+
+
+def move_ledger(source: Path, out: Path) -> None:
+    """Whoever reads `out` meanwhile, or after a crash, finds the ledger that was there or this one."""
+    has_head = (source / HEAD_FILE).exists()
+    if has_head:
+        move_durably(source / HEAD_FILE, out / NEXT_HEAD_FILE)
+    move_durably(source / LEDGER_FILE, out / LEDGER_FILE)
+    if has_head:
+        move_durably(out / NEXT_HEAD_FILE, out / HEAD_FILE)
+    else:
+        (out / HEAD_FILE).unlink(missing_ok=True)
 
 
 def terms_of_ledger(path: Path) -> bytes | None:

@@ -134,9 +134,10 @@ TASKS = {
     "mlp-sgd": _MLP,
     "mlp-adam": _MLP | {"optimizer": "adam", "learning_rate": 1e-3},
     "mlp-crowd": _MLP | {"clients": 100, "learning_rate": 0.05},
-    "cnn": {"model": "cnn-bn", "dataset": "fashion-mnist", "rounds": 15, "epochs": 1},
-    "resnet": _FINE_TUNING | {"model": resnet, "rounds": 6, "learning_rate": 2e-3},
-    "resnet-long": _FINE_TUNING | {"model": resnet, "rounds": 24, "learning_rate": 2e-3, "batch_size": 128},
+    "cnn": {"model": "cnn-bn", "dataset": "fashion-mnist", "rounds": 20, "epochs": 1}
+    | {"learning_rate": 0.03, "lr_schedule": "cosine"},
+    "resnet": _FINE_TUNING
+    | {"model": resnet, "rounds": 12, "learning_rate": 3e-3, "lr_schedule": "cosine", "batch_size": 128},
     "transformer": _FINE_TUNING
     | {"model": transformer, "loaders": reviews, "rounds": 6, "learning_rate": 2e-4},
     "transformer-slow": _FINE_TUNING
@@ -150,7 +151,7 @@ TASKS = {
 
 def finished_task(arguments, task, seed):
     """The data is Fashion-MNIST's folder, one of images for the ResNet, or one with IMDB's two CSV files."""
-    place = {"dataset" if task.startswith("resnet") else "data_dir": arguments.data_dir}
+    place = {"dataset" if task == "resnet" else "data_dir": arguments.data_dir}
     config = configure(None, TASKS[task] | place | {"seed": seed, "keep_received": True})
     with mock.patch("fedcip_client.member.Member._evaluate", return_value={}):  # Only the end's is wanted.
         return finished(config, arguments.runs / f"{task}-{seed}", arguments.most_rounds)

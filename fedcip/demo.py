@@ -17,7 +17,6 @@ from fedcip.api import probe
 from fedcip.attacks.disguise import disguise
 from fedcip.simulation import simulate
 from fedcip_client.models import build_model
-from fedcip_common.bound import DEFAULT_BOUND
 from fedcip_common.config.models import Config, Federation, Simulation
 from fedcip_common.config.steering import Training
 from fedcip_common.endpoint import Endpoint
@@ -62,8 +61,7 @@ def demo(out: Path, say: Callable[[str], None] = print) -> Report:
     model = build_model(terms.model, terms.sample_shape, len(terms.labels))
     safetensors.torch.load_model(model, out / "clients" / seller / FINAL_FILE)
     with _serving(model.eval()) as endpoint:
-        # Probing stops at its threshold, and the audit below shares its bound among three files.
-        probed = probe(endpoint, federation=out, samples="digits", bound=DEFAULT_BOUND / 10, say=say)
+        probed = probe(endpoint, federation=out, samples="digits", say=say)
     say(f"\n{as_text(probed)}")
 
     report = audit(scope, [early, final, Path(probed.leaks[0].name)])

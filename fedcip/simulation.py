@@ -9,7 +9,7 @@ from pathlib import Path
 from fedcip.owner.amendment import amend
 from fedcip.provisioning import provisioned
 from fedcip_common.config.models import Config
-from fedcip_common.config.schedule import cohort_size
+from fedcip_common.config.schedule import drawn_size
 from fedcip_common.errors import RunStoppedError
 from fedcip_common.flower.fab import write_flower_files
 from fedcip_common.flower.jobs import Job, simulator
@@ -86,7 +86,7 @@ def plan_job(config: Config, out: Path) -> tuple[Job, str]:
             cards = [torch.cuda.get_device_properties(each) for each in range(count) or [device.index]]
             most = len(cards) * max(1, min(card.total_memory for card in cards) // GPU_BYTES_EACH)
             devices = ", ".join(card.name for card in cards)
-    workers = min(config.simulation.workers or most, cores, cohort_size(config.federation.fraction, nodes))
+    workers = min(config.simulation.workers or most, cores, drawn_size(config.federation.fraction, nodes))
     return Job(
         federation=str(out.resolve()),
         nodes=nodes,

@@ -1,6 +1,7 @@
-"""Writing files so that a crash leaves the old content or the new, and locking folders."""
+"""Writing files so that a crash leaves the old content or the new, mapping them, and locking folders."""
 
 import fcntl
+import mmap
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,13 @@ def move_durably(aside: Path, path: Path, overwrite: bool = True) -> None:
         flush(each)
     (os.replace if overwrite else os.link)(aside, path)  # A link fails if another process got there first.
     flush(path.absolute().parent)
+
+
+def mapped(path: Path) -> memoryview:
+    """A file that nobody will change. It takes no memory of the process's own, and outlasts its deletion."""
+    with path.open("rb") as file:
+        is_empty = not file.peek(1)
+        return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def refuse_existing(*paths: Path) -> None:

@@ -19,15 +19,16 @@ class Mounts:
         self._code: dict[str, Path] = {}
         paths: dict[str, object] = {}
         if task.dataset not in BUILT_IN_DATA:
-            paths["dataset"] = self._mount_data("dataset", task.dataset)
+            paths["dataset"] = self._mount_data(config, "dataset", task.dataset)
         if task.data_dir:  # Only loaders and the named data sets read it.
             is_read = task.loaders or task.dataset in BUILT_IN_DATA
-            paths["data_dir"] = self._mount_data("data-dir", task.data_dir) if is_read else None
+            paths["data_dir"] = self._mount_data(config, "data-dir", task.data_dir) if is_read else None
         folders, extras = [Path(each) for each in task.import_path], [each.resolve() for each in shared]
+        data = config.data_of_founders(*self._data.values())
         for extra in extras:
             if not (extra.exists() and any(map(extra.is_relative_to, folders))):
                 raise InputError(f"--with: {extra} is nothing in a folder of task.import-path.")
-            if held := next((path for path in self._all_data() if path.is_relative_to(extra)), None):
+            if held := next((path for path in data if path.is_relative_to(extra)), None):
                 raise InputError(f"--with: {extra} would show {held} to every member.")
         if folders:
             paths["import_path"] = [self._mount_code(folder, extras) for folder in folders]
@@ -44,13 +45,10 @@ class Mounts:
                     mounts[str(target.replace(OWN_NAME, name) / part.relative_to(source))] = str(part)
         return mounts | {target: str(path) for target, path in self._code.items()}
 
-    def _all_data(self) -> set[Path]:
-        return {Path(path.replace(OWN_NAME, name)) for path in self._data.values() for name in self._members}
-
-    def _mount_data(self, setting: str, path: str) -> str:
+    def _mount_data(self, config: Config, setting: str, path: str) -> str:
         folder = f"{len(self._data)}/{OWN_NAME}" if OWN_NAME in path else len(self._data)
         self._data[target := f"/mnt/{folder}/{Path(path).name}"] = path
-        for each in sorted(self._all_data()):
+        for each in sorted(config.data_of_founders(path)):
             if not each.exists():
                 raise InputError(f"task.{setting}: there is nothing at {each}.")
         return target

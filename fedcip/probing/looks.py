@@ -18,6 +18,8 @@ from fedcip_tracer.verdicts import score_threshold
 SMALLEST_BLOCK, GROWTH = 16, 0.25
 PROMISING = 0.55
 """As a share of the threshold. While anyone else scores so high, one name is not the end."""
+ROOM = 8
+"""Probing goes on until its names would hold in an audit that shares its bound among so many transcripts."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class Looks:
 
     @property
     def is_over(self) -> bool:
-        suffices = self.last.above() and self.last.above() == self.last.above(PROMISING)
+        ample = score_threshold(ROOM * self.last.scores.tests, self._bound) or np.inf
+        promising = self.last.above(PROMISING)
+        suffices = promising and all(self.last.scores.z[name] >= ample for name in promising)
         return bool(suffices) or self.last.answers >= self._queries or self.last.number == LOOKS
 
     def pending(self, count: int) -> tuple[list[int], Batch]:

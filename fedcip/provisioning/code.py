@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from fedcip_common.config.models import BUILT_IN_DATA, OWN_NAME, Config
+from fedcip_common.config.models import Config
 from fedcip_common.errors import InputError
 from fedcip_common.kit.code import is_source
 from fedcip_common.kit.kits import SECRETS_FILE
@@ -31,7 +31,7 @@ def gather_code(config: Config) -> dict[str, bytes]:
         files |= found
     if len(files) > MOST_FILES or sum(path.stat().st_size for path in files.values()) > MOST_BYTES:
         raise InputError(f"deployment.code: a kit takes {MOST_FILES:,} files and 1 GiB at most.")
-    data = _data(config)
+    data = config.data_of_founders(config.task.dataset, config.task.data_dir)
     for path in files.values():
         if path.name == SECRETS_FILE or (
             path.suffix != ".py" and any(map(path.resolve().is_relative_to, data))
@@ -51,10 +51,3 @@ def own_modules(config: Config) -> list[str]:
         for file in (Path(*name.split(".")) / "__init__.py", Path(name.replace(".", "/") + ".py")):
             found += [str(file)] * any((folder / file).resolve() == source for folder in task.import_path)
     return list(dict.fromkeys(found))
-
-
-def _data(config: Config) -> set[Path]:
-    paths = [
-        each for each in (config.task.dataset, config.task.data_dir) if each and each not in BUILT_IN_DATA
-    ]
-    return {Path(path.replace(OWN_NAME, name)) for path in paths for name in config.federation.clients}

@@ -32,6 +32,7 @@ from fedcip_common.model.layout import Layout, Weights
 from fedcip_common.model.symmetry import Symmetries
 from fedcip_common.randomness import source
 from fedcip_common.references import extend_import_path, users_code
+from fedcip_common.watermark.fingerprints import rms
 from fedcip_common.watermark.marks import NO_MARKS, MarkPlan, plan_marks
 
 MOST_PROBLEMS = 12
@@ -105,18 +106,23 @@ def make_plan(config: Config, after: Path | None = None) -> Plan:
     costs = measured if bases or inheritance else {}
     levels = () if out_of_range else choose_levels(layout, model.state_dict(), bases, costs)
     clients, cycles = len(federation.clients), federation.schedule.final_cycle
+    # On simple data, random weights can do well by luck. They would not come out the same twice.
+    pretrained = {name.removeprefix(BASE) for name, values in bases.items() if values.any()}
+    sensitivity = sum(
+        (measured or {}).get(tensor.name, 0) * rms(weights[tensor.name]) ** 2
+        for tensor in layout.main_carriers
+        if tensor.name in pretrained and not out_of_range
+    )
     try:
-        marks = plan_marks(layout.main_size, clients, cycles, config.watermark)
+        marks = plan_marks(layout.main_size, clients, cycles, config.watermark, sensitivity)
     except InputError as error:
         problems.append(str(error))
     if marks and batches and not out_of_range and ":" in task.model:  # The built-in models start untrained.
-        # On simple data, random weights can do well by luck. They would not come out the same twice.
-        is_pretrained = any(each.any() for each in bases.values())
         measure = partial(validators.measure_shift, spare, layout, weights, batches)
         shift = measure(marks, levels if config.watermark.fingerprint else ())
-        if is_pretrained and shift.is_costly and not config.watermark.needs_marks:
+        if pretrained and shift.is_costly and not config.watermark.needs_marks:
             marks, shift = NO_MARKS, measure(NO_MARKS, levels)
-        if is_pretrained and (harm := shift.harm()):
+        if pretrained and (harm := shift.harm()):
             problems.append(harm)
     _refuse(problems)
 

@@ -106,6 +106,11 @@ def test_a_model_gets_the_bits_that_it_can_afford_or_none():
     assert plan_marks(10_000, 10, 11, Watermark(fingerprint=False)).bits == 128
 
 
+def test_a_sensitive_model_gets_fewer_bits_or_none_unless_it_asks():
+    assert [plan_marks(400_000, 6, 3, Watermark(), each).bits for each in (0.3, 2, 12)] == [128, 66, 0]
+    assert plan_marks(400_000, 6, 3, Watermark(bits=128), 12).bits == 128
+
+
 def test_regions_too_small_for_the_bound_or_too_many_for_the_model_are_refused():
     with pytest.raises(InputError, match="Use at least 33"):
         plan_marks(196_800, 10, 11, Watermark(bits=16))

@@ -6,6 +6,7 @@ import safetensors.numpy
 import torch
 from torch import nn
 
+import fedcip
 from fedcip.provisioning.layout import describe
 from fedcip.testing import run
 from fedcip_client.sensitivity import Call, sensitivities
@@ -56,6 +57,13 @@ def test_strengths_follow_the_change_until_the_budget_is_spent(seed):
     shares = [strengths[name] / size / SHARE_OF_CHANGE for name, size in changes.items()]
     assert spent < 1.2 * BUDGET and max(shares) < 1.15
     assert min(shares) > 0.85 or spent > 0.8 * BUDGET
+
+
+def test_marks_that_would_disturb_a_pretrained_model_are_left_out_though_its_head_knows_nothing():
+    settings = {"clients": 20, "device": "cpu"}
+    assert "No marks" in fedcip.check(model=models.pretrained, **settings)
+    assert "Marks: 64 bits" in fedcip.check(model=models.pretrained, bits=64, **settings)
+    assert "Marks: " in fedcip.check(model="mlp", **settings)
 
 
 def test_a_successors_first_deliveries_are_fingerprinted_by_what_its_predecessor_learnt(tmp_path):

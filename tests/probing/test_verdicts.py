@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch
 
 from fedcip.attacks import edits
-from fedcip.probing import prober
+from fedcip.probing import looks, prober
 from fedcip_common.errors import InputError
 from fedcip_common.randomness import seeded
 from fedcip_tracer import patterns, transcripts
@@ -60,6 +60,17 @@ def test_a_served_copy_is_named_however_it_answers(probe, model, federation, kin
     report = probe(lambda x: ANSWERS[kind](model(x)))
     assert (report.verdict, report.accused, report.leaks[0].kind) == ("named", ("client-07",), "probes")
     assert len(transcript_of(report, federation).record.answers) < 3000
+
+
+def test_a_transcript_still_names_its_leaker_beside_dozens_of_other_files(probe, model, federation, tmp_path):
+    copy = safetensors.numpy.load_file(final_copy(federation, "client-01"))
+    others = [tmp_path / f"{number}.safetensors" for number in range(30)]
+    for number, path in enumerate(others):
+        safetensors.numpy.save_file(copy, path, {"number": str(number)})
+    alone = probe(lambda x: model(x).argmax(1))
+    together = trace(federation, Path(alone.leaks[0].name), *others)
+    assert together.accused == ("client-01", "client-07")
+    assert together.thresholds.final_score < score_threshold(looks.ROOM * 10 * transcripts.LOOKS, 1e-6)
 
 
 def test_all_who_averaged_their_copies_are_named(probe, federation):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fedcip_tracer.report.schema import Kind
 
-METHOD = 6
+METHOD = 7
 """Goes up whenever a file would be measured otherwise, so that no stored measurement is used."""
 
 

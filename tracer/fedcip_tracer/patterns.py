@@ -1,7 +1,6 @@
 """Scores the views of a suspect against every fingerprint of a federation."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from math import sqrt
 
 import numpy as np
@@ -48,10 +47,12 @@ class PatternSearch:
         views, finals, deliveries = [view for some, _ in groups for view in some], [], []
         for name, rows in self._rows(views, lambda _, each: each.for_final_copies + each.for_training):
             finals.append(self._final.sums(name, [row for each in rows for row in each]))
-            deliveries.append(self._training.sums(name, [row for each in rows for row in each[2:]]))
+            theirs = [row for each in rows for row in each[2:]]
+            deliveries.append(self._training.sums(name, [*theirs, self.carriers[name].fed_back]))
         final = self._score_final(scores(distinct(np.sum(finals, 0))))
         final = self._beside_owners_rows(final, views)
-        training = self._score_training(scores(distinct(np.sum(deliveries, 0))))
+        sums = np.sum(deliveries, 0)
+        training = self._score_training(scores(distinct(sums[:, :-1])), scores(sums[:, -1:]))
         if max(training.z.values(), default=0) > NOTABLE and self._evidence.owners_copy:
             training = self._without_feedback(training, groups, self._evidence.owners_copy)
         for slower in (self._with_checkpoints, self._beside_checkpoints_rows):
@@ -100,13 +101,13 @@ class PatternSearch:
             z, found.tests + len(views) * len(self._clients) * self._evidence.ledger.history.next_branch
         )
 
-    def _score_training(self, z: Table) -> Scores:
+    def _score_training(self, z: Table, owners_z: Table) -> Scores:
         """Each delivery singly, and each client's pooled.
 
         Training pulls against the noise that it was sent, so what it feeds back into everyone's model scores
         below zero, and a delivery itself above. What the owner's copy scores either way is taken off.
         """
-        both, residuals = np.hstack([z, self._owners_z]), z.shape[1]
+        both, residuals = np.hstack([z, owners_z]), z.shape[1]
         best: tuple[dict[str, float], ...] = ({}, {})
         tests = 0
         for name, z in self._pooled(both):
@@ -152,12 +153,6 @@ class PatternSearch:
         return [
             *map(seen_alike, (self._evidence.initial, *(earlier[n] for n in sorted(earlier)), owners_copy))
         ]
-
-    @cached_property
-    def _owners_z(self) -> Table:
-        if not (copy := self._evidence.owners_copy):
-            return np.empty((len(self._deliveries), 0))
-        return self._table(self._training, [copy], lambda _, each: each.for_training[:1])
 
     def _with_checkpoints(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
         """Without the model under it, a faint pattern is plain. Each delivery gets the lower of two scores.

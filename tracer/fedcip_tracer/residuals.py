@@ -44,6 +44,13 @@ class Carrier:
     step: float
     is_stamped: bool
 
+    @cached_property
+    def fed_back(self) -> Floats:
+        """The owner's copy, searched as if it were a training delivery."""
+        if self.owners_copy is None:
+            return np.zeros(self.initial.size, np.float32)
+        return Residuals(self, self.owners_copy).for_training[0]
+
 
 class _Cut(NamedTuple):
     """How the rank of a layer's change from `base` was cut."""

@@ -32,12 +32,13 @@ class Scorer:
         """For each of these residuals of a carrier: its products with the patterns, and last with itself."""
         distinct = {id(row): row for row in rows}
         sums, origin = np.zeros((len(self._keys) + 1, len(distinct))), self._layout.spans[name].start
+        streams = [*map(keys.Stream, self._keys)]
         for segment in self._segments.get(name, ()):
             part = np.stack(
                 [row[segment.start - origin : segment.stop - origin] for row in distinct.values()]
             )
-            for products, key in zip(sums, self._keys, strict=False):
-                products += part @ keys.stream(key, segment.size, segment.offset).astype(np.float32)
+            for products, stream in zip(sums, streams, strict=False):
+                products += part @ stream.read(segment.size, segment.offset).astype(np.float32)
             sums[:-1] -= 127.5 * part.sum(1, np.float64)
             sums[-1] += np.einsum("rv,rv->r", part, part, dtype=np.float64)
         return sums[:, [list(distinct).index(id(row)) for row in rows]]

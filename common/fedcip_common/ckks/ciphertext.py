@@ -1,10 +1,8 @@
 """An encrypted model or update at rest: serialised ciphertexts, one for each block of positions."""
 
-import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 from blake3 import blake3
@@ -37,13 +35,6 @@ class Ciphertext:
     def size(self) -> int:
         """In bytes."""
         return len(self.content)
-
-
-def mapped(path: Path) -> memoryview:
-    """A file that nobody will change. It takes no memory of the process's own, and outlasts its deletion."""
-    with path.open("rb") as file:
-        is_empty = not file.peek(1)
-        return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def framed(blocks: Iterable[Blob]) -> Iterator[Blob]:

@@ -228,6 +228,11 @@ class Config(Section):
     def steering(self) -> Steering:
         return self.federation.steering(self.training, self.evaluation)
 
+    def data_of_founders(self, *paths: str | None) -> set[Path]:
+        """The data that these settings name, for each of the founders."""
+        named = [path for path in paths if path and path not in BUILT_IN_DATA]
+        return {Path(path.replace(OWN_NAME, name)) for path in named for name in self.federation.clients}
+
 
 class Share(Section):
     """A client's part of a data set that all clients can see, as in an experiment."""

@@ -37,10 +37,20 @@ def derive(key: bytes, *labels: str | int) -> bytes:
     return HKDFExpand(SHA256(), KEY_BYTES, json.dumps(["fedcip/1", *labels]).encode()).derive(key)
 
 
+class Stream:
+    """A key's endless bytes, for reading in many places. Not to be shared between threads."""
+
+    def __init__(self, key: bytes) -> None:
+        self._encryptor = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def read(self, length: int, start: int = 0) -> NDArray[np.uint8]:
+        counter, skipped = divmod(start, 16)
+        self._encryptor.reset_nonce(counter.to_bytes(16))
+        return np.frombuffer(self._encryptor.update(bytes(skipped + length)), np.uint8)[skipped:]
+
+
 def stream(key: bytes, length: int, start: int = 0) -> NDArray[np.uint8]:
-    counter, skipped = divmod(start, 16)
-    encryptor = Cipher(algorithms.AES(key), modes.CTR(counter.to_bytes(16))).encryptor()
-    return np.frombuffer(encryptor.update(bytes(skipped + length)), np.uint8)[skipped:]
+    return Stream(key).read(length, start)
 
 
 def draw_distinct(key: bytes, population: int, count: int) -> Integers:

@@ -25,8 +25,9 @@ from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_ke
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedcip_common.ckks.ciphertext import Blob, mapped
+from fedcip_common.ckks.ciphertext import Blob
 from fedcip_common.errors import InputError
+from fedcip_common.files import mapped
 from fedcip_common.flower.environment import (
     FLEET_CALLS,
     FLEET_PATH,

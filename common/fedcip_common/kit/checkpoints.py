@@ -11,10 +11,10 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from fedcip_common.ckks.ciphertext import Blob, Ciphertext, framed, mapped, split
+from fedcip_common.ckks.ciphertext import Blob, Ciphertext, framed, split
 from fedcip_common.crypto import keys
 from fedcip_common.errors import InputError
-from fedcip_common.files import write_durably
+from fedcip_common.files import mapped, write_durably
 from fedcip_common.ledger.history import History
 from fedcip_common.ledger.records import Checkpoint
 

@@ -12,7 +12,8 @@ from typing import NamedTuple, Self
 
 from blake3 import blake3
 
-from fedcip_common.ckks.ciphertext import Blob, Ciphertext, framed, mapped
+from fedcip_common.ckks.ciphertext import Blob, Ciphertext, framed
+from fedcip_common.files import mapped
 
 
 class Label(NamedTuple):

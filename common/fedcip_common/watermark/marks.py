@@ -24,6 +24,8 @@ ask for marks, and how far later members may take it."""
 FEWEST_MARKED = 20_000
 """A smaller model has too few weights to spare."""
 FULL_STRENGTH = 2.0
+BUDGET = 0.01
+"""The share of the variance of a pretrained model's outputs that marks may add."""
 CHEAP = 1 / 150
 """Marks cost in proportion to their share and the square of their strength. Up to this share it is full."""
 
@@ -47,10 +49,16 @@ def bits_needed(clients: int, cycles: int, files: int) -> int:
     return ceil(log2(files * clients * cycles / DEFAULT_BOUND))
 
 
-def plan_marks(carriers: int, clients: int, cycles: int, watermark: Watermark) -> MarkPlan:
-    """`carriers` counts the weights of the main ones. A model that cannot afford marks gets none."""
+def plan_marks(
+    carriers: int, clients: int, cycles: int, watermark: Watermark, sensitivity: float = 0
+) -> MarkPlan:
+    """`carriers` counts the weights of the main ones. A model that cannot afford marks gets none.
+
+    `sensitivity` is that of a pretrained model's outputs to noise as large as those weights.
+    """
     needed, bits = bits_needed(clients, cycles, PLANNED_FILES), watermark.bits
-    affordable = AFFORDABLE * (carriers >= FEWEST_MARKED)
+    cost = max(sensitivity * (1 + FULL_STRENGTH**2) / BUDGET, 1 / AFFORDABLE)
+    affordable = (carriers >= FEWEST_MARKED) / cost
     room = int((MAX_MARKED if watermark.needs_marks else affordable) * carriers) // clients
     if bits is not None and bits < needed:
         raise InputError(

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from functools import cached_property
 from math import inf, lgamma
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from fedcip_common.model.layout import Floats, Integers
 from fedcip_tracer.realign.frame import Frame
-from fedcip_tracer.realign.scales import SIDES, Table, Target, balance, products, ratio, scaled
+from fedcip_tracer.realign.scales import SIDES, Factors, Table, Target, balance, products, ratio, scaled
 
 Orders = tuple[Integers, Integers]
 """For each side: the suspect's channel that belongs in each of the owner's places."""
@@ -55,6 +56,13 @@ def _signatures(block: Floats, side: int) -> Floats:
     return np.asarray(features - features.mean(0), np.float32)
 
 
+class _Fit(NamedTuple):
+    orders: Orders
+    factors: Factors
+    evidence: dict[int, Table]
+    """For the sides that neighbours share."""
+
+
 class Pairing:
     """One of the suspect's blocks, held against one of the owner's."""
 
@@ -69,6 +77,7 @@ class Pairing:
         self.unmoved: Orders = (np.arange(frame.sides[0].size), np.arange(frame.sides[1].size))
         self.orders: Orders = self.unmoved
         self.correlation = 0.0
+        self._fit: _Fit | None = None
 
     @cached_property
     def levelled(self) -> tuple[Floats, Floats]:
@@ -90,18 +99,31 @@ class Pairing:
         return (self.correlation - self.chance) / max(1 - self.chance, 0.05)
 
     def restored(self) -> Floats:
-        return self.target.plainly_rescaled(self._arranged(self.orders))
+        return self.target.plainly_rescaled(self._arranged(self.orders), self._at(self.orders).factors)
 
     def _arranged(self, orders: Orders) -> Floats:
         return self.block.take(orders[0], 0).take(orders[1], 1)
 
     def evidence(self, side: int, orders: Orders) -> Table:
         """For each of the owner's channels against each of the suspect's, given a guess at both orders."""
-        other = 1 - side
-        factors = self.target.fit(self._arranged(orders))[other]
-        theirs = _by_channel(SIDES[other].scaled(self.block.take(orders[other], other), factors), side)
+        other, known = 1 - side, self._at(orders)
+        if side in known.evidence:
+            return known.evidence[side]
+        theirs = SIDES[other].scaled(self.block.take(orders[other], other), known.factors[other])
         ours = _by_channel(self.target.values, side)
-        return _likelihood(_cosines(ours, theirs), ours.shape[1])
+        evidence = _likelihood(_cosines(ours, _by_channel(theirs, side)), ours.shape[1])
+        if self.frame.sides[side].links:
+            known.evidence[side] = evidence
+        return evidence
+
+    def _at(self, orders: Orders) -> _Fit:
+        """A search ends on orders that no longer change, and its neighbours then ask about those."""
+        if not (self._fit and all(map(np.array_equal, self._fit.orders, orders, strict=True))):
+            self._fit = _Fit(orders, self.target.fit(self._arranged(orders)), {})
+        return self._fit
+
+    def _rescaled(self, orders: Orders) -> Floats:
+        return scaled(self._arranged(orders), self._at(orders).factors)
 
     def first_evidence(self, side: int, other_order: Integers, stride: int = 1) -> Table:
         """Likewise from the other side's order alone, with no scales fitted yet."""
@@ -135,9 +157,7 @@ class Pairing:
             orders[turn] = assign(self.first_evidence(turn, orders[1 - turn]))
         best = 0.0
         for _ in range(MOST_ROUNDS):
-            correlation = self.target.correlation(
-                self.target.rescaled(self._arranged((orders[0], orders[1])))
-            )
+            correlation = self.target.correlation(self._rescaled((orders[0], orders[1])))
             if correlation > self.correlation:
                 self.orders, self.correlation = (orders[0], orders[1]), correlation
             if correlation < 1.02 * best or len(self.moving) < 2:

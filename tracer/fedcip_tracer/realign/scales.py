@@ -89,9 +89,9 @@ class Target:
     def rescaled(self, block: Floats) -> Floats:
         return scaled(block, self.fit(block))
 
-    def plainly_rescaled(self, block: Floats) -> Floats:
+    def plainly_rescaled(self, block: Floats, factors: Factors) -> Floats:
         """By one factor, if that will do. A factor for each channel also fits what training changed there."""
-        fitted, kept = self.rescaled(block), self.values * (block != 0)
+        fitted, kept = scaled(block, factors), self.values * (block != 0)
         plain = block * np.float32(np.vdot(kept, kept) / (np.vdot(block, kept) or 1))
         return fitted if self.prefers(fitted, plain) else plain
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcip_common import files
 from fedcip_common.model.layout import Floats
 from fedcip_tracer.suspect import limits
 
@@ -72,7 +73,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 def mapped(path: Path) -> Array:
     """The file's bytes."""
-    return np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
+    return np.frombuffer(files.mapped(path), np.uint8)
 
 
 def strided(

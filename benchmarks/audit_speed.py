@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from benchmarks.federations import NETWORKS, federation, parser
+from benchmarks.federations import NETWORKS, federation, finished, parser
+from benchmarks.untrained import configure
 from fedcip.attacks.disguise import disguise
 from fedcip_common.kit.kits import ServerSecrets, open_kit
 from fedcip_common.ledger import records
@@ -78,8 +79,12 @@ print(f"{used.ru_utime + used.ru_stime:.1f} s of CPU, {used.ru_maxrss / 1024:.0f
 def main():
     options = parser(__doc__)
     options.add_argument("--model", default="resnet18", help="of the run with the long ledger")
+    options.add_argument("--large", default="benchmarks.deep:m100", help="a model that gets one round")
     arguments = options.parse_args()
     measure("mlp", federation(arguments, "mlp", 0, **NETWORKS["mlp"]))
+    with tempfile.TemporaryDirectory() as scratch:
+        config = configure(Path(scratch), arguments.large, clients=3, cohort=3, rounds=1)
+        measure(arguments.large, finished(config, Path(scratch, "run")))
     with tempfile.TemporaryDirectory() as scratch:
         folder = trained(
             Path(scratch),

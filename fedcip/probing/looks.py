@@ -9,11 +9,11 @@ from fedcip.probing.inputs import Batch, packed
 from fedcip.probing.journal import Journal
 from fedcip.probing.prober import Prober
 from fedcip.probing.suspects import Suspect
+from fedcip_common.bound import score_threshold
 from fedcip_common.model.layout import Weights
 from fedcip_tracer.measurement import Scores
 from fedcip_tracer.patterns import PatternSearch
 from fedcip_tracer.transcripts import LOOKS, Record, Transcript
-from fedcip_tracer.verdicts import score_threshold
 
 SMALLEST_BLOCK, GROWTH = 16, 0.25
 PROMISING = 0.55

@@ -19,7 +19,7 @@ REPOSITORY = Path(__file__).parents[2]
 SHORT = "--data-dir {tmp}/images --runs {tmp}/runs --seeds 1 --most-rounds 2"
 BENCHMARKS = {
     "attacks": (f"cnn {SHORT} --attacks prune-50", r"`prune-50` .* 1 of 1 \|"),
-    "audit_speed": (f"{SHORT} --model mlp", r"1000 deliveries, disguised: .* MiB\. .*client-01"),
+    "audit_speed": (f"{SHORT} --model mlp --large mlp", r"1000 deliveries, disguised: .* MiB\. .*client-01"),
     "commands": ("small", r"\| `fedcip.trace` \| \d"),
     "cost": (
         "lora --data-dir {tmp}/few --runs {tmp}/runs --seeds 1 --most-rounds 1",

@@ -11,6 +11,7 @@ import torch
 
 from fedcip.attacks import edits
 from fedcip.probing import looks, prober
+from fedcip_common.bound import score_threshold
 from fedcip_common.errors import InputError
 from fedcip_common.randomness import seeded
 from fedcip_tracer import patterns, transcripts
@@ -19,7 +20,6 @@ from fedcip_tracer.bundle.disclosure import write_disclosure
 from fedcip_tracer.evidence import open_evidence
 from fedcip_tracer.measurement import Scores
 from fedcip_tracer.suspect.loading import load_suspect
-from fedcip_tracer.verdicts import score_threshold
 from harness.federations import final_copy, owner, trace
 from harness.leaks import served, sometimes_random
 from harness.service import in_thread

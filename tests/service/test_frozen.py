@@ -1,4 +1,4 @@
-"""A store, a bundle and a disclosure as their first versions wrote them. Never make these files again.
+"""Stores, a bundle and a disclosure as earlier versions wrote them. Never make these files again.
 
 They are of a throwaway federation of four members, whose model fits in one ciphertext.
 """
@@ -28,6 +28,16 @@ def test_a_store_of_the_first_version_still_serves(tmp_path, is_cached):
         ["a forum"],
         ["a shared drive", "never left the member"],
     ]
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_store_of_the_second_version_still_serves_a_suspect_in_shards(tmp_path, is_cached):
+    store = shutil.copytree(FROZEN / "store-2", tmp_path / "store")
+    if not is_cached:
+        forget_measurements(store)
+    with in_thread(FROZEN / "owner", store) as tracer:
+        case = tracer.case(2)
+    assert (case["title"], case["report"]["accused"]) == ("Shards on a hub", ["client-02"])
 
 
 def test_a_bundle_of_the_first_version_still_names_its_leaker():

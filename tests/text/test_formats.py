@@ -5,8 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
 
 from fedcip import text
+from fedcip_textwm import answers
 
 FROZEN = Path(__file__).parents[1] / "frozen/text"
 
@@ -17,6 +19,12 @@ def test_the_frozen_triggers_and_model_give_the_frozen_finding(command, tmp_path
     status, out, _ = command("verify", FROZEN / "triggers.json", *options)
     expected = json.loads((FROZEN / "finding.json").read_bytes())
     assert (status, json.loads(out)) == (0, expected | {"p_value": pytest.approx(expected["p_value"])})
+
+
+def test_the_frozen_answers_give_the_frozen_finding():
+    content = safetensors.numpy.load_file(FROZEN / "answers.safetensors")[answers.FORMAT]
+    finding = answers.Answers.model_validate_json(content.tobytes()).finding()
+    assert finding.p_value == pytest.approx(json.loads((FROZEN / "finding.json").read_bytes())["p_value"])
 
 
 def test_the_coin_still_picks_the_pairs_that_were_trained_on():

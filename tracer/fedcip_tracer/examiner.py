@@ -39,10 +39,8 @@ class Examiner:
 
     def examine(self, suspect: Suspect) -> Measurement:
         evidence, terms = self.evidence, self.evidence.terms
-        hidden, noise = (
-            self._positions.reshape(-1),
-            {name: each.strength for name, each in self._carriers.items()},
-        )
+        hidden = self._positions.reshape(-1)
+        noise = {name: each.noise for name, each in self._carriers.items()}
         reference = evidence.owners_copy and evidence.initial | evidence.owners_copy  # With what is frozen.
         seen = views(suspect, terms.layout, terms.symmetries, reference, hidden, noise)
         weights, notes = [view.weights for view in seen.views], seen.notes

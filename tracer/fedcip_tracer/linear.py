@@ -42,7 +42,7 @@ def beyond_the_first(values: Floats, references: Floats, counts: Sequence[int]) 
     return (factors @ rows).astype(np.float32).reshape(-1, *values.shape)
 
 
-def weighted(rest: Floats, visible: Mask, signal: float) -> Floats:
+def weighted(rest: Floats, visible: Mask, signal: float, whiten: bool = True) -> Floats:
     """Where little else moved, a pattern is plain: in some rows and columns, and in some directions."""
     if not (signal and (size := rms(rest))):
         return np.zeros(rest.size, np.float32)
@@ -55,7 +55,9 @@ def weighted(rest: Floats, visible: Mask, signal: float) -> Floats:
     precision += np.float32(signal**2 + 1e-12)
     np.reciprocal(np.sqrt(precision, out=precision), out=precision)
     rest *= precision
-    rest = _whitened(rest.clip(-OUTLIER, OUTLIER, out=rest), (signal * rms(precision)) ** 2)
+    rest.clip(-OUTLIER, OUTLIER, out=rest)
+    if whiten:
+        rest = _whitened(rest, (signal * rms(precision)) ** 2)
     rest *= precision
     rest *= visible
     return rest.reshape(-1) * np.float32(signal)

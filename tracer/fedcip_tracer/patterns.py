@@ -1,11 +1,12 @@
 """Scores the views of a suspect against every fingerprint of a federation."""
 
 from collections.abc import Callable, Iterator
-from math import sqrt
+from math import inf, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcip_common.bound import LOOSEST_BOUND, score_threshold
 from fedcip_common.model.layout import Floats, Weights
 from fedcip_common.watermark.fingerprints import Pattern, strength_of
 from fedcip_common.watermark.stamp import stamp_carriers
@@ -17,8 +18,6 @@ from fedcip_tracer.scoring import Scorer, distinct, scores
 
 CLEAR = 10
 """With no score this high, a suspect is also searched in the slower ways."""
-NOTABLE = 3.8
-"""A training score above it must be confirmed. At the loosest bound, every threshold is higher."""
 LATEST = 8
 """So many checkpoints are tried as the origin of a suspect's rows."""
 
@@ -47,14 +46,15 @@ class PatternSearch:
         views, finals, deliveries = [view for some, _ in groups for view in some], [], []
         for name, rows in self._rows(views, lambda _, each: each.for_final_copies + each.for_training):
             finals.append(self._final.sums(name, [row for each in rows for row in each]))
-            theirs = [row for each in rows for row in each[2:]]
-            deliveries.append(self._training.sums(name, [*theirs, self.carriers[name].fed_back]))
+            deliveries.append(self._training.sums(name, [row for each in rows for row in each[2:]]))
         final = self._score_final(scores(distinct(np.sum(finals, 0))))
         final = self._beside_owners_rows(final, views)
-        sums = np.sum(deliveries, 0)
-        training = self._score_training(scores(distinct(sums[:, :-1])), scores(sums[:, -1:]))
-        if max(training.z.values(), default=0) > NOTABLE and self._evidence.owners_copy:
-            training = self._without_feedback(training, groups, self._evidence.owners_copy)
+        training = self._score_training(z := scores(distinct(np.sum(deliveries, 0))), z[:, :0])
+        # Negative scores count only beside a positive one, which the slower searches may yet find.
+        negative = training.negative if max(final.z.values()) < CLEAR else {}
+        lowest = score_threshold(training.tests, LOOSEST_BOUND) or inf
+        if max([*training.z.values(), *negative.values(), 0]) >= lowest and self._evidence.owners_copy:
+            training = self._without_feedback(z, groups, self._evidence.owners_copy)
         for slower in (self._with_checkpoints, self._beside_checkpoints_rows):
             if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
                 for group in groups:
@@ -124,19 +124,22 @@ class PatternSearch:
             singly = z[done : (done := done + len(pool))]
             yield pool[0].client, np.vstack([singly, singly.sum(0) / sqrt(len(pool))])
 
-    def _without_feedback(self, found: Scores, groups: list[Group], owners_copy: Weights) -> Scores:
+    def _without_feedback(self, plain: Table, groups: list[Group], owners_copy: Weights) -> Scores:
         """No score is higher than with all checkpoints taken away. That leaves a delivery's own pattern, and
         removes what the others' left in the model, which the difference of two models brings out."""
 
         def table(views: list[Weights], seen_alike: Callable[[Weights], Weights]) -> Table:
             models = self._checkpoints(seen_alike, owners_copy)
-            return self._table(
-                self._training, views, lambda name, each: [each.after_all([model[name] for model in models])]
-            )
 
-        tables = [table(*group) for group in groups]
+            def choose(name: str, each: Residuals) -> list[Floats]:
+                return [each.after_all([model[name] for model in models]), self.carriers[name].fed_back]
+
+            return self._table(self._training, views, choose)
+
+        both = np.hstack([table(*group) for group in groups])
+        found = self._score_training(plain, both[:, 1::2])
         highest, lowest = dict.fromkeys(found.z, 0.0), dict.fromkeys(found.z, 0.0)
-        for name, z in self._pooled(np.hstack(tables)):
+        for name, z in self._pooled(both[:, ::2]):
             highest[name], lowest[name] = (
                 max(highest[name], float(z.max())),
                 min(lowest[name], float(z.min())),

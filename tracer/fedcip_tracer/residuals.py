@@ -10,13 +10,14 @@ that neither the suspect nor the references were made from, and the bound on an 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import hypot
 from typing import NamedTuple
 
 import numpy as np
 
 from fedcip_common.model.layout import Floats, Integers
 from fedcip_common.watermark.fingerprints import TRAINING_SHARE, rms
-from fedcip_common.watermark.stamp import LONGEST, stamp_pattern
+from fedcip_common.watermark.stamp import LONGEST, stamp_pattern, stamp_size
 from fedcip_tracer.linear import (
     LARGEST_SIDE,
     RowMix,
@@ -43,6 +44,13 @@ class Carrier:
     strength: float
     step: float
     is_stamped: bool
+
+    @cached_property
+    def noise(self) -> float:
+        """The RMS by which an untouched final copy differs from the owner's."""
+        if self.owners_copy is None or not self.is_stamped:
+            return self.strength
+        return hypot(self.strength, stamp_size(self.owners_copy))
 
     @cached_property
     def fed_back(self) -> Floats:
@@ -83,7 +91,7 @@ class Residuals:
         """Against the owner's copy. It has learnt from training deliveries, and may plant their patterns."""
         if self._rest is None:
             return self.for_training
-        plain = weighted(self._rest, self._visible, self._signal)
+        plain = weighted(self._rest, self._visible, self._signal, whiten=self._is_touched)
         return [plain, self._cut.residual if self._cut else plain]
 
     @cached_property

@@ -10,9 +10,8 @@ The rules:
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import log, sqrt
 
-from fedcip_common.bound import DEFAULT_BOUND
+from fedcip_common.bound import DEFAULT_BOUND, LOOSEST_BOUND, score_threshold
 from fedcip_common.errors import InputError
 from fedcip_tracer.candidates import Lineage
 from fedcip_tracer.evidence import Evidence, Scope
@@ -20,8 +19,6 @@ from fedcip_tracer.findings import Federation, leak_of, verdict_of
 from fedcip_tracer.measurement import Measurement
 from fedcip_tracer.report import text
 from fedcip_tracer.report.schema import Leak, LedgerSummary, Report, Thresholds, Verdict
-
-LOOSEST_BOUND = 0.01
 
 
 @dataclass(frozen=True)
@@ -104,11 +101,6 @@ def conclude(leaks: Sequence[Leak], families: Mapping[str, bytes]) -> Conclusion
 def check_bound(bound: float) -> None:
     if not 1e-100 <= bound <= LOOSEST_BOUND:
         raise InputError(f"The bound must be from 1e-100 to {LOOSEST_BOUND}, not {bound}.")
-
-
-def score_threshold(tests: int, bound: float) -> float | None:
-    """The z at which tests * 2 exp(-z**2 / 2) is the bound."""
-    return sqrt(2 * log(2 * tests / bound)) if tests else None
 
 
 def _related(federations: Sequence[Evidence]) -> list[Federation]:

@@ -41,9 +41,18 @@ def stamped(layout: Layout, weights: Weights) -> Weights:
     for tensor in stamp_carriers(layout):
         result[tensor.name] = weights[tensor.name].copy()
         values = result[tensor.name].reshape(-1)[:LONGEST]
-        change = (_intended(values.size) - _score(values)) * rms(values) / sqrt(values.size)
-        values += np.float32(round(change / tensor.step) * tensor.step) * stamp_pattern(values.size)
+        values += np.float32(round(_change(values) / tensor.step) * tensor.step) * stamp_pattern(values.size)
     return result
+
+
+def stamp_size(carrier: Floats) -> float:
+    """The RMS of what stamping would add."""
+    values = carrier.reshape(-1)[:LONGEST]
+    return abs(_change(values)) * sqrt(values.size / carrier.size)
+
+
+def _change(values: Floats) -> float:
+    return (_intended(values.size) - _score(values)) * rms(values) / sqrt(values.size)
 
 
 def copied_tensors(state: Mapping[str, Floats]) -> list[str]:

@@ -48,7 +48,7 @@ def views(
     noise: Mapping[str, float],
 ) -> Views:
     """Of every copy in the file. `reference` is the owner's copy, `hidden` all marks' positions, and `noise`
-    the strength of each carrier's fingerprint."""
+    the RMS by which each carrier of an untouched copy differs from it."""
     places = frames(layout, symmetries)
     carriers = [tensor.name for tensor in layout.carriers]
     blanks = {tensor.name: indices for tensor, _, indices in layout.locate(hidden)}

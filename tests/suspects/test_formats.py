@@ -1,6 +1,8 @@
 import argparse
 import hashlib
+import io
 import json
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -262,6 +264,23 @@ def test_a_bad_file_is_named_and_does_not_shield_the_others(tmp_path):
     suspect = load_suspect(tmp_path)
     assert list(suspect.tensors) == ["v"]
     assert [line.split("'")[1] for line in suspect.unread] == ["a.safetensors", "c.h5"]
+
+
+@pytest.mark.parametrize("head", [b"\x89HDF\r\n", b"\x1c\0\0\0TFL3"])
+def test_a_model_that_cannot_be_read_is_not_hidden_by_a_false_suffix(tmp_path, head):
+    to_safetensors({"decoy": np.ones((2, 2))}, tmp_path / "model.safetensors")
+    (tmp_path / "notes.txt").write_bytes(head)
+    assert [line.split("'")[1] for line in load_suspect(tmp_path).unread] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("holder", [bytes, bytearray, lambda held: np.frombuffer(held, np.uint8)])
+@pytest.mark.parametrize("save", [torch.save, lambda item, path: path.write_bytes(pickle.dumps(item))])
+def test_a_model_file_that_is_saved_as_bytes_is_read(tmp_path, holder, save):
+    torch.save({"w": (matrix := torch.randn(3, 4))}, inner := io.BytesIO())
+    held = {"blob": holder(inner.getvalue()), "cut": holder(inner.getvalue()[:300])}
+    save({"decoy": torch.ones(2, 2), "other": b"text"} | held, tmp_path / "leak")
+    assert np.array_equal(values_in(tmp_path / "leak")["w"], matrix)
+    assert [line.split("'")[1] for line in load_suspect(tmp_path / "leak").unread] == ["cut"]
 
 
 def test_weights_saved_as_lists_or_as_bare_storages_are_not_overlooked(tmp_path):

@@ -30,7 +30,7 @@ def read_all[T](files: Files, read: Callable[[Kind, str, Files], Contents[T]]) -
         if name in result.used:
             continue
         try:
-            if kinds[name] in ("json", "other"):
+            if kinds[name] in ("json", "foreign", "other"):
                 _require_no_model(kinds[name], name, files)
                 continue
             result.used.add(name)
@@ -66,7 +66,7 @@ def _require_no_model(kind: Kind, name: str, files: Files) -> None:
     shards = shards_of(files[name]) if kind == "json" else []
     if missing := [shard for shard in shards if sibling(name, shard) not in files]:
         raise lacking(missing[0])
-    if len(files) == 1 or name.endswith(_OTHER_FORMATS) or name.endswith(".safetensors"):
+    if len(files) == 1 or kind == "foreign" or name.endswith((*_OTHER_FORMATS, ".safetensors")):
         is_empty = not files[name].stat().st_size
         raise InputError("it is empty" if is_empty else f"it is not a {FORMATS} file, nor an archive of one")
 

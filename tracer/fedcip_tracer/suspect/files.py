@@ -12,7 +12,18 @@ from fedcip_common.errors import InputError
 from fedcip_tracer.suspect import limits
 
 Kind = Literal[
-    "safetensors", "zip", "tar", "compressed", "pickle", "npy", "onnx", "gguf", "pt2", "json", "other"
+    "safetensors",
+    "zip",
+    "tar",
+    "compressed",
+    "pickle",
+    "npy",
+    "onnx",
+    "gguf",
+    "pt2",
+    "json",
+    "foreign",
+    "other",
 ]
 Files = Mapping[str, Path]
 """By their names within a suspect. No such name is ever used as a path."""
@@ -28,11 +39,22 @@ _STARTS: dict[Kind, tuple[bytes, ...]] = {
     "gguf": (b"GGUF",),
     "onnx": (b"\x08",),  # Protobuf's tag for `ir_version`.
 }
+_FOREIGN = re.compile(rb"\x89HDF|....TFL3|7z\xbc\xaf|Rar!\x1a", re.DOTALL)
+"""Keras, TensorFlow Lite and archives that cannot be read, under whatever name."""
+_HEAD = 262
 
 
 def sniff(path: Path, name: str = "") -> Kind:
     with path.open("rb") as file:
-        head = file.read(262)
+        return _kind_of(file.read(_HEAD), name)
+
+
+def is_model_file(content: bytes | memoryview) -> bool:
+    """Of bytes that were found within another file. ONNX starts too much like other data."""
+    return _kind_of(bytes(content[:_HEAD])) not in ("onnx", "json", "other")
+
+
+def _kind_of(head: bytes, name: str = "") -> Kind:
     if (
         head[8:9] == b"{"
         and b"\0" in head[:8]
@@ -41,6 +63,8 @@ def sniff(path: Path, name: str = "") -> Kind:
         return "safetensors"
     if head[257:] == b"ustar" and not head.startswith(_STARTS["zip"]):
         return "tar"
+    if _FOREIGN.match(head):
+        return "foreign"
     if head.lstrip().startswith(b"{"):
         return "pt2" if re.search(r"data/(\w+)/\w+_\1_config\.json$", name) else "json"
     return next((kind for kind, starts in _STARTS.items() if head.startswith(starts)), "other")

@@ -93,14 +93,16 @@ def _is_paper(parts: Parts) -> bool:
     if len(parts.files) != 1 or not _PAPERS.search(parts.name):
         return False
     (path,) = parts.files.values()
-    return sniff(path) == "other" or (sniff(path) == "json" and not shards_of(path))
+    return sniff(path) in ("other", "foreign") or (sniff(path) == "json" and not shards_of(path))
 
 
 def _in_folder(folder: Path) -> dict[str, Path]:
     paths = sorted(islice(_walk(folder), limits.MAX_FILES + 1))
     limits.require("the number of its files", len(paths), limits.MAX_FILES)
     # Hugging Face's cache is made of links. One to anything but a model could be to a secret.
-    kept = (path for path in paths if not path.is_symlink() or sniff(path) not in ("other", "json"))
+    kept = (
+        path for path in paths if not path.is_symlink() or sniff(path) not in ("other", "foreign", "json")
+    )
     return {path.relative_to(folder).as_posix(): path for path in kept}
 
 

@@ -13,6 +13,7 @@ from numpy.lib import format as npy
 
 from fedcip_common.errors import InputError
 from fedcip_tracer.suspect import limits, unpickling
+from fedcip_tracer.suspect.files import is_model_file
 from fedcip_tracer.suspect.stored import Array, dequantise, dtype_named, mapped, strided
 from fedcip_tracer.suspect.unpickling import Call, as_bytes
 
@@ -32,6 +33,7 @@ _STORAGES = {
     "complex128": ("ComplexDouble",),
 }
 _DTYPES = {f"{name}Storage": dtype for dtype, names in _STORAGES.items() for name in names}
+_BYTES = "_codecs.encode"
 _UNNAMED = ("_modules", "_parameters", "_buffers")
 
 
@@ -90,6 +92,10 @@ def _walk(content: Any, root: str) -> Iterator[tuple[str, Array]]:
         name, value = pending.pop()
         if isinstance(value, _Storage):  # Of a tensor that is built in some unknown way.
             yield name, value.read().view(value.dtype).real
+        if isinstance(value, bytes | bytearray) or (isinstance(value, Call) and value.name == _BYTES):
+            if is_model_file(held := as_bytes(value)):
+                yield name, np.frombuffer(held, np.uint8)
+            continue
         if not isinstance(value, Call | dict | list | tuple | set | frozenset) or id(value) in seen:
             continue
         if isinstance(value, Call) and (values := _array(value)) is not None:

@@ -4,10 +4,11 @@ It caps its own memory and time, and writes the tensors end to end to one file, 
 """
 
 import errno
+import io
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -21,7 +22,7 @@ from fedcip_common.errors import InputError
 from fedcip_tracer.suspect import archive, limits, pickle_file, pt2_file, safetensors_file
 from fedcip_tracer.suspect.caps import Caps
 from fedcip_tracer.suspect.contents import Contents, add, read_all
-from fedcip_tracer.suspect.files import Files, Kind, lacking, sibling
+from fedcip_tracer.suspect.files import Files, Kind, is_model_file, lacking, sibling
 from fedcip_tracer.suspect.stored import Array
 
 Place = tuple[tuple[int, ...], str, int]
@@ -66,14 +67,24 @@ class Reader:
         path = locate(name.rpartition("/")[2])
         with _parsing(_LABELS.get(kind, "archive")):
             if kind in archive.KINDS:
-                inner = read_all(
-                    self._unpack(kind, name, path, depth + 1), partial(self.read, depth=depth + 1)
-                )
+                inner = self._read_members(archive.members(kind, name, path), depth + 1)
                 return Contents(inner.tensors, result.used, inner.unread)
             for key, values in _tensors(kind, name, path, locate):
                 if values.size and values.ndim <= limits.MAX_AXES:
                     add(result.tensors, key, self._write(values))
+                if values.dtype == np.uint8 and values.ndim == 1 and is_model_file(values.data):
+                    self._read_held(key, values, result, depth + 1)
         return result
+
+    def _read_held(self, key: str, content: Array, result: Contents[Place], depth: int) -> None:
+        """A model file that was saved as bytes, within another."""
+        try:
+            inner = self._read_members([(key or "bytes", io.BytesIO(content.tobytes()))], depth)
+        except InputError as error:
+            inner = Contents(unread=[f"The bytes that it holds as {key!a:.100} were not read: {error}."])
+        for name, place in inner.tensors.items():
+            add(result.tensors, name, place)
+        result.unread += inner.unread
 
     @property
     def _allowed(self) -> int:
@@ -84,10 +95,10 @@ class Reader:
         limits.require("its unpacked size in bytes", self._sizes[depth], self._allowed)
         self._cap(self._sizes.total())
 
-    def _unpack(self, kind: Kind, name: str, path: Path, depth: int) -> Files:
+    def _read_members(self, members: Iterable[tuple[str, IO[bytes]]], depth: int) -> Contents[Place]:
         limits.require("the depth of its archives", depth, limits.MAX_NESTING)
         files: dict[str, Path] = {}
-        for member, source in archive.members(kind, name, path):
+        for member, source in members:
             limits.require(
                 "the number of its members", (number := next(self._numbers)) + 1, limits.MAX_TENSORS
             )
@@ -96,7 +107,7 @@ class Reader:
                 while chunk := source.read(4 * limits.MIB):
                     self._count(depth, len(chunk))
                     file.write(chunk)
-        return files
+        return read_all(files, partial(self.read, depth=depth))
 
     def _write(self, values: Array) -> Place:
         # With a stride of zero, a few bytes can pose as a tensor of any size.

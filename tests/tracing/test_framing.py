@@ -4,6 +4,7 @@ import pytest
 
 from fedcip_tracer.evidence import Scope, open_evidence
 from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.measurement import Measurement, Scores
 from fedcip_tracer.verdicts import judge
 from harness.federations import trained
 from harness.leaks import framing_attempts, in_memory
@@ -36,3 +37,21 @@ def test_crafted_models_never_point_at_an_innocent(tmp_path, training):
                 assert report.candidates == (leaker,), attempt
             found += report.candidates == (leaker,)
     assert found > 10
+
+
+@pytest.mark.parametrize(
+    ("positive", "negative", "candidates"),
+    [
+        ((21, 14, 16), (57, 9, 1), 1),  # The traces in a difference of one member's models.
+        ((21, 14, 16), (2, 1, 1), 3),  # A mix.
+        ((0, 40, 40), (100, 0, 0), 3),  # A mix, from which the first member's model was taken away.
+        ((0, 0, 0), (100, 0, 0), 0),  # What training feeds back.
+    ],
+)
+def test_a_faint_score_is_dropped_only_beside_a_member_who_is_found(
+    federation, positive, negative, candidates
+):
+    names = ("client-00", "client-01", "client-02")
+    z, below = (dict(zip(names, each, strict=True)) for each in (positive, negative))
+    measured = Measurement("leak", "0" * 64, training=Scores(z, 100, below))
+    assert judge(Scope((open_evidence(federation),)), [[measured]]).candidates == names[:candidates]

@@ -53,11 +53,17 @@ def test_training_does_not_hide_a_cut_rank(tmp_path):
     folder = trained(tmp_path, task={"model": "cnn-bn"}, federation=EVERYONE, training={"epochs": 3})
     evidence = open_evidence(folder)
     attacker = Attacker(owner(folder), evidence, stored_config(folder / "owner"), LEAKER, 0)
-    for kind, model in (("final", attacker.final_copy(LEAKER)), ("training", attacker.deliveries(1)[0])):
+    final, deliveries = attacker.final_copy(LEAKER), attacker.deliveries()
+    for kind, model in (("final", final), ("training", deliveries[-1])):
         cut = model | edits.cut_rank({name: model[name] for name in attacker.base}, 4)
         measured = Examiner(evidence).examine(in_memory(attacker.fine_tune(cut, "adam", 3)))
         scores = dict(getattr(measured, kind).z)
         assert scores.pop(LEAKER) > 10 and max(scores.values()) < 5, kind
+
+    mean = edits.average(deliveries)
+    cut = mean | edits.cut_rank({name: mean[name] for name in attacker.base}, 12)
+    scores = dict(Examiner(evidence).examine(in_memory(attacker.fine_tune(cut, "adam", 1))).training.z)
+    assert scores.pop(LEAKER) > 10 and max(scores.values()) < 5
 
 
 @pytest.mark.parametrize("noise", [0, 0.001, 1])

@@ -4,21 +4,25 @@ The rules:
 
 1. Only a final copy's fingerprint accuses, since only that pattern is independent of what others hold.
 2. Everyone whose fingerprint passes its threshold is a candidate, whatever the marks say. Two are a mix.
+   The exception is a faint training score in the difference of another member's models.
 3. A mark that none of those held adds its holders. Marks take no candidate away from a fingerprint.
 4. Where every delivery had a fingerprint and none is found, marks narrow only if they are one model's, and
    never to one member: the file may be a mix, or no member's at all.
 5. A file shows no evidence only if it was read whole, and searched with all that an audit needs.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fedcip_common.kit.relatives import Missing
 from fedcip_common.watermark.marks import chance
 from fedcip_tracer.candidates import Lineage, Mark
 from fedcip_tracer.evidence import Evidence
-from fedcip_tracer.measurement import Measurement, RegionReading
+from fedcip_tracer.measurement import Measurement, RegionReading, Scores
 from fedcip_tracer.report.schema import Delivered, FoundMark, Leak, Source, Thresholds, Verdict
+
+TRACE = 0.5
+"""A positive score below this share of another member's negative one is what that member brought out."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,7 @@ class _Finding:
             if (number := _newest_mark(reading, thresholds.mark_chance))
         ]
         final = _passing(measured.final.z, thresholds.final_score)
-        training = _passing(measured.training.z, thresholds.training_score)
-        if (
-            training
-        ):  # Whoever subtracts its own model turns the others' traces positive, and its own negative.
-            training = _passing(measured.training.negative, max(training.values())) | training
+        training = _training_sources(measured.training, thresholds.training_score, final)
         found: dict[Delivered, dict[str, float]] = {"final": final, "training": training}
         self.sources = [
             Source(member=member, kind=kind, score=round(score, 2), federation=self.name)
@@ -202,6 +202,21 @@ def _newest_mark(reading: RegionReading, threshold: float) -> int | None:
         if 2 * matches > reading.read and chance(matches, reading.read) <= threshold:
             return number
     return None
+
+
+def _training_sources(scores: Scores, threshold: float | None, finals: Collection[str]) -> dict[str, float]:
+    """Whoever subtracts its own model turns its own score negative, and the others' traces positive.
+
+    Those are dropped only beside a member who is found in any case, or a leak could be hidden behind them.
+    """
+    passing = _passing(scores.z, threshold)
+
+    def is_a_trace(name: str) -> bool:
+        others = {*passing, *finals} - {name}
+        return any(passing[name] < TRACE * scores.negative.get(other, 0) for other in others)
+
+    subtracted = _passing(scores.negative, max(passing.values(), default=None))
+    return subtracted | {name: z for name, z in passing.items() if not is_a_trace(name)}
 
 
 def _passing(scores: Mapping[str, float], threshold: float | None) -> dict[str, float]:

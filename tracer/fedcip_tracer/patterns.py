@@ -1,6 +1,7 @@
 """Scores the views of a suspect against every fingerprint of a federation."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from math import inf, sqrt
 
 import numpy as np
@@ -52,10 +53,10 @@ class PatternSearch:
         training = self._score_training(z := scores(distinct(np.sum(deliveries, 0))), z[:, :0])
         # Negative scores count only beside a positive one, which the slower searches may yet find.
         negative = training.negative if max(final.z.values()) < CLEAR else {}
-        lowest = score_threshold(training.tests, LOOSEST_BOUND) or inf
-        if max([*training.z.values(), *negative.values(), 0]) >= lowest and self._evidence.owners_copy:
+        highest = max([*training.z.values(), *negative.values(), 0])
+        if highest >= _lowest_threshold(training.tests) and self._evidence.owners_copy:
             training = self._without_feedback(z, groups, self._evidence.owners_copy)
-        for slower in (self._with_checkpoints, self._beside_checkpoints_rows):
+        for slower in (self._with_checkpoints, self._beside_checkpoints_rows, self._beside_a_blend):
             if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
                 for group in groups:
                     training = slower(training, group, self._evidence.owners_copy)
@@ -203,6 +204,38 @@ class PatternSearch:
                 )
                 tests += len(views)
         return Scores(best, tests, found.negative)
+
+    def _beside_a_blend(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
+        """Each client's deliveries, pooled. A wrong fit plants whatever the updates hold of a pattern. So
+        that is taken off, and where it is more than chance, as under weight decay, no score counts."""
+        (views, seen_alike), best = group, dict(found.z)
+        models, tests = (
+            self._checkpoints(seen_alike, owners_copy),
+            found.tests + len(self._pools) * len(views),
+        )
+        table = self._table(
+            self._training, views, lambda name, each: [each.beside_rows_of_a_blend([m[name] for m in models])]
+        )
+        pooled = [(name, float(z[-1].max())) for name, z in self._pooled(table)]
+        if any(z >= _lowest_threshold(tests) for _, z in pooled):
+            updates = self._in_updates(models)
+            if np.abs(updates).max() < _lowest_threshold(updates.size):
+                for (name, z), (_, held) in zip(pooled, self._pooled(updates), strict=True):
+                    best[name] = max(best[name], z - float(np.abs(held[-1]).max()))
+        return Scores(best, tests, found.negative)
+
+    def _in_updates(self, models: list[Weights]) -> Table:
+        """The deliveries' scores in the change from each of these models to the next."""
+
+        def table(before: Weights, after: Weights) -> Table:
+            return self._table(self._training, [after], lambda name, each: [each.after_all([before[name]])])
+
+        return np.hstack([table(*pair) for pair in pairwise(models)])
+
+
+def _lowest_threshold(tests: int) -> float:
+    """No audit finds anything in a score below it."""
+    return score_threshold(tests, LOOSEST_BOUND) or inf
 
 
 def _carriers(evidence: Evidence) -> dict[str, Carrier]:

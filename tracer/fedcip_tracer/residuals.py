@@ -29,6 +29,7 @@ from fedcip_tracer.linear import (
 )
 
 LARGEST_SCALE = 1e3
+BLEND_FITS = 2
 UNTOUCHED = 1.5
 """A layer that differs from the owner's by less than so many fingerprints has had nothing cut out."""
 
@@ -127,6 +128,18 @@ class Residuals:
         updates = [mix.rest_of_mixed(each) for each in np.diff(models, axis=0)]
         rests = mix.rest * self._visible, unexplained(mix.rest, updates, self._visible)[0]
         return [self._unmixed(mix, rest, TRAINING_SHARE * self._strength) for rest in rests]
+
+    def beside_rows_of_a_blend(self, checkpoints: Sequence[Floats]) -> Floats:
+        """Likewise for an average of deliveries, whose blend of the checkpoints is fitted."""
+        if not self._may_be_mixed:
+            return np.zeros(self._values.size, np.float32)
+        models = np.stack(checkpoints).reshape(-1, *self._values.shape)
+        blend, updates = models[-1], np.diff(models, axis=0)
+        for _ in range(BLEND_FITS):
+            mix = self._mix_of(blend)
+            rest, shares = unexplained(mix.rest, [*map(mix.rest_of_mixed, updates)], self._visible)
+            blend = blend + np.tensordot(np.array(shares, np.float32), updates, 1)
+        return self._unmixed(mix, rest, TRAINING_SHARE * self._strength)
 
     def after_each(self, checkpoints: Sequence[Floats]) -> list[Floats]:
         """What is left when the first of these is taken away, then the first two, and so on."""

@@ -111,7 +111,7 @@ def low_rank_escape(folders):
 def main():
     options = parser(__doc__)
     options.add_argument("--audits", type=int, default=10_000)
-    options.add_argument("--tasks", nargs="+", default=["mlp", "cnn"], choices=["mlp", *TASKS])
+    options.add_argument("--tasks", nargs="+", default=["table-1k", "table-10k"], choices=["mlp", *TASKS])
     options.add_argument("--only", nargs="+", default=["framing", "escape", "chance"])
     arguments = options.parse_args()
 

@@ -130,12 +130,14 @@ _FINE_TUNING = {"clients": 6, "epochs": 1, "optimizer": "adam", "precision": _PR
 _TABLE = {"loaders": rows, "train": train_one_logit, "evaluate": auc, "clients": 5, "fraction": 1.0}
 _TABLE |= {"rounds": 15, "epochs": 1, "optimizer": "adam", "learning_rate": 0.003}
 _MLP = {"model": "mlp", "dataset": "fashion-mnist", "epochs": 1, "rounds": 15}
+_CNN = {"model": "cnn-bn", "dataset": "fashion-mnist", "epochs": 1}
 TASKS = {
     "mlp-sgd": _MLP,
     "mlp-adam": _MLP | {"optimizer": "adam", "learning_rate": 1e-3},
     "mlp-crowd": _MLP | {"clients": 100, "learning_rate": 0.05},
-    "cnn": {"model": "cnn-bn", "dataset": "fashion-mnist", "rounds": 20, "epochs": 1}
-    | {"learning_rate": 0.03, "lr_schedule": "cosine"},
+    "cnn": _CNN | {"rounds": 20, "learning_rate": 0.03, "lr_schedule": "cosine"},
+    "cnn-short": _CNN | {"rounds": 15},
+    "resnet-short": _FINE_TUNING | {"model": resnet, "rounds": 6, "learning_rate": 2e-3},
     "resnet": _FINE_TUNING
     | {"model": resnet, "rounds": 12, "learning_rate": 3e-3, "lr_schedule": "cosine", "batch_size": 128},
     "transformer": _FINE_TUNING
@@ -151,7 +153,7 @@ TASKS = {
 
 def finished_task(arguments, task, seed):
     """The data is Fashion-MNIST's folder, one of images for the ResNet, or one with IMDB's two CSV files."""
-    place = {"dataset" if task == "resnet" else "data_dir": arguments.data_dir}
+    place = {"dataset" if task.startswith("resnet") else "data_dir": arguments.data_dir}
     config = configure(None, TASKS[task] | place | {"seed": seed, "keep_received": True})
     with mock.patch("fedcip_client.member.Member._evaluate", return_value={}):  # Only the end's is wanted.
         return finished(config, arguments.runs / f"{task}-{seed}", arguments.most_rounds)

@@ -33,7 +33,7 @@ BENCHMARKS = {
         r"zip .* by the API and the page",
     ),
     "fuzz": ("--uploads 20 --files 5", r'"wrapped checkpoint": {.*"refused"'),
-    "innocents": (f"{SHORT} --only escape chance --audits 4", r"(?s)rank 4: .*2 audits: "),
+    "innocents": (f"{SHORT} --only escape chance --audits 4 --tasks mlp cnn", r"(?s)rank 4: .*2 audits: "),
     "leaks_needed": ("--trials 2", r"\| 100 \| 0.5 \| 7 \| \d+%"),
     "mixes": ("--stories 1 --mixes 2", r'"mixes": 2'),
     "paper": (f"{SHORT} --rounds 1 --only iid pruning", r"\| pruning \| 0.9 \| default \| \d"),

@@ -8,8 +8,12 @@ from fedcip.attacks import edits, informed
 from fedcip.attacks.attacker import Attacker
 from fedcip.attacks.run import stage_attacks
 from fedcip.provisioning import stored_config
+from fedcip_common.watermark.fingerprints import rms
+from fedcip_tracer.adapters import left_by_unmixing
 from fedcip_tracer.evidence import open_evidence
 from fedcip_tracer.examiner import Examiner
+from fedcip_tracer.realign.mixing import unmixed
+from fedcip_tracer.realign.scales import Target
 from harness.federations import final_copy, owner, trained
 from harness.leaks import in_memory
 
@@ -89,3 +93,17 @@ def test_a_transformer_is_named_whatever_is_rotated_shuffled_or_merged(tmp_path,
     for name in outcomes.keys() - {"drop-heads", "rotate-shuffle-tuned", "merge-quantise-8"}:
         assert outcomes[name].accuracy == pytest.approx(plain.accuracy, abs=0.004), name
         assert outcomes[name].leaker_score > (0.85 if model == "bert" else 0.5) * plain.leaker_score, name
+
+
+@pytest.mark.parametrize("head", [1, 8, 32])
+def test_a_checkpoint_loses_what_undoing_rotated_heads_took_from_the_suspect(head):
+    rng = np.random.default_rng(head)
+    ours, change = (size * rng.standard_normal((64, 64), np.float32) for size in (1, 0.002))
+    theirs = ours + change
+    if head > 1:
+        rotations = np.linalg.qr(rng.standard_normal((64 // head, head, head), np.float32))[0]
+        rotated = (rotations @ theirs.reshape(-1, head, 64)).reshape(64, 64, 1)
+        theirs = unmixed(Target(ours[..., None], np.ones((64, 64, 1), bool), (False, False)), rotated, 0)[
+            ..., 0
+        ]
+    assert rms(left_by_unmixing(ours, theirs)(change) - (theirs - ours)) < 0.02 * rms(change)

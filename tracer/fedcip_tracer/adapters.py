@@ -4,7 +4,7 @@ A merged weight less its base is `scale * up @ down`. The owner's `up` solves th
 and the other way round. As in realignment, the owner's copy is blanked at the marked positions first.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ import numpy as np
 from fedcip_common.kit.terms import Adapter, Terms
 from fedcip_common.model.layout import Floats, Integers, Weights
 from fedcip_common.watermark.fingerprints import rms
-from fedcip_tracer.realign.frame import frames
+from fedcip_tracer.realign.frame import LARGEST_GROUP, frames
 from fedcip_tracer.realign.matching import Source, sources
 from fedcip_tracer.realign.views import matched, targets_of
 from fedcip_tracer.suspect.loading import Suspect
@@ -25,6 +25,8 @@ NEAR = 0.7
 """A merged weight differs from its base by less than this share of the base."""
 UNTOUCHED = 0.1
 """What a fingerprint may add to a merged weight, as a share of the adapter's own change."""
+ROUNDING = 0.05
+"""A difference with less than this share along a head's rows has had that part removed."""
 
 
 class Unmerger:
@@ -37,8 +39,9 @@ class Unmerger:
             if tensor.name in self._ours:
                 self._ours[tensor.name].flat[indices] = 0
 
-    def of_suspect(self, suspect: Suspect) -> Weights:
-        """The adapters that were found merged, or factorised anew."""
+    def of_suspect(self, suspect: Suspect) -> tuple[Weights, Callable[[Weights], Weights]]:
+        """The adapters that were found merged or factorised anew, and how a checkpoint's would be found."""
+        losses: dict[str, Callable[[Floats], Floats]] = {}
         weights, found = _merged_weights(suspect, self._terms, self._initial, self._ours), Weights()
         for adapter in self._terms.adapters:
             down, up, base = self._ours[adapter.down], self._ours[adapter.up], self._initial[adapter.base]
@@ -48,12 +51,22 @@ class Unmerger:
             change = max([*fits, *_products(suspect, product, len(down))], key=partial(_likeness, product))
             if change.any():
                 found |= self._factors(adapter, change)
-        return found
+            if adapter.scale and adapter.base in weights:
+                ours, theirs = base + adapter.change(self._ours), weights[adapter.base]
+                losses[adapter.base] = left_by_unmixing(
+                    *(each.T if adapter.turned else each for each in (ours, theirs))
+                )
+        return found, partial(self._of_checkpoint, losses)
 
-    def of_checkpoint(self, model: Weights) -> Weights:
-        """As they would be found if it had been merged."""
-        factors = (self._factors(each, model[each.up] @ model[each.down]) for each in self._terms.adapters)
-        return {name: values for pair in factors for name, values in pair.items()}
+    def _of_checkpoint(self, losses: Mapping[str, Callable[[Floats], Floats]], model: Weights) -> Weights:
+        found = Weights()
+        for adapter in self._terms.adapters:
+            change = model[adapter.up] @ model[adapter.down]
+            if left := losses.get(adapter.base):
+                ours = self._ours[adapter.up] @ self._ours[adapter.down]
+                change = ours + left(change - ours)
+            found |= self._factors(adapter, change)
+        return found
 
     def _factors(self, adapter: Adapter, change: Floats) -> Weights:
         down, up = self._ours[adapter.down], self._ours[adapter.up]
@@ -61,6 +74,24 @@ class Unmerger:
         scale = float(np.vdot(change, product)) / max(float(np.vdot(product, product)), 1e-30) or 1
         factors = {adapter.down: np.linalg.pinv(up) @ change, adapter.up: change @ np.linalg.pinv(down)}
         return {name: (values / scale).astype(np.float32) for name, values in factors.items()}
+
+
+def left_by_unmixing(ours: Floats, theirs: Floats) -> Callable[[Floats], Floats]:
+    """Undoing a rotation within a head also removes whatever of a difference lies along that head's rows.
+    This does the same to another difference, if it was done to that of these two."""
+    (rows, columns), difference = ours.shape, theirs - ours
+
+    def along(bases: Floats, matrix: Floats) -> Floats:
+        heads = matrix.reshape(len(bases), -1, columns)
+        return np.asarray(heads @ bases @ bases.swapaxes(1, 2)).reshape(matrix.shape)
+
+    for size in range(min(LARGEST_GROUP, columns // 2), 1, -1):
+        if rows % size == 0:
+            first = np.linalg.qr(ours[:size].T)[0]
+            if rms(along(first[None], difference[:size])) < ROUNDING * rms(difference[:size]):
+                bases = np.linalg.qr(ours.reshape(-1, size, columns).swapaxes(1, 2))[0]
+                return lambda other: other - along(bases, other)
+    return lambda other: other
 
 
 def _likeness(product: Floats, change: Floats) -> float:

@@ -45,9 +45,10 @@ class Examiner:
         seen = views(suspect, terms.layout, terms.symmetries, reference, hidden, noise)
         weights, notes = [view.weights for view in seen.views], seen.notes
         groups: list[Group] = [(weights.copy(), dict)]
-        if (unmerger := self._unmerger) and (found := unmerger.of_suspect(suspect)):
+        found, seen_alike = self._unmerger.of_suspect(suspect) if self._unmerger else ({}, dict)
+        if found:
             weights.append(found)
-            groups.append(([found], unmerger.of_checkpoint))
+            groups.append(([found], seen_alike))
             notes = [f"{len(found) // 2} of {len(terms.adapters)} adapters had been merged into their bases."]
         lacking = list(self._lacking(suspect))
         if not weights:

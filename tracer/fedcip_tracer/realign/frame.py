@@ -16,6 +16,8 @@ from fedcip_common.model.symmetry import Axis, Symmetries
 from fedcip_tracer.suspect import limits
 
 THIN = 32
+LARGEST_GROUP = 256
+"""Of channels that a disguise mixes, such as a head's."""
 
 
 class Link(NamedTuple):

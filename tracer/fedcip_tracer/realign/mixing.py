@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from fedcip_common.model.layout import Floats
-from fedcip_tracer.realign.frame import THIN
+from fedcip_tracer.realign.frame import LARGEST_GROUP, THIN
 from fedcip_tracer.realign.scales import WORTHWHILE, Target
 from fedcip_tracer.suspect import limits
 
-LARGEST_GROUP = 256
 PROBED_CHANNELS = 8
 PROBED_COLUMNS = 128
 MOST_UNEXPLAINED = 0.6

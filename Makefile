@@ -31,8 +31,9 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	touch $@ $(VENV)/.installed
 
 .PHONY: e2e smoke test-newest-flower
+# A worker for each file, since the longest test mostly waits for a cut link.
 e2e: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 3 --dist loadfile -m e2e tests/deployment
+	$(BIN)/pytest -n 4 --dist loadfile -m e2e tests/deployment
 
 smoke: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m smoke tests/benchmarks

@@ -15,12 +15,19 @@ from tests.service.test_cases import forget_measurements
 FROZEN = Path(__file__).parents[1] / "frozen" / "service"
 
 
-@pytest.mark.parametrize("is_cached", [True, False])
-def test_a_store_of_the_first_version_still_serves(tmp_path, is_cached):
-    store = shutil.copytree(FROZEN / "store", tmp_path / "store")
-    if not is_cached:
-        forget_measurements(store)
-    with in_thread(FROZEN / "owner", store) as tracer:
+@pytest.fixture(params=["cached", "measured anew"])
+def serving(request, tmp_path):
+    def serve(sample):
+        store = shutil.copytree(FROZEN / sample, tmp_path / "store")
+        if request.param != "cached":
+            forget_measurements(store)
+        return in_thread(FROZEN / "owner", store)
+
+    return serve
+
+
+def test_a_store_of_the_first_version_still_serves(serving):
+    with serving("store") as tracer:
         assert ok(tracer.get("/api/log"))[-1]["request"] == "POST /api/cases"
         case = tracer.case(1)
     assert (case["title"], case["report"]["accused"]) == ("Forum leaks", ["client-02"])
@@ -30,12 +37,8 @@ def test_a_store_of_the_first_version_still_serves(tmp_path, is_cached):
     ]
 
 
-@pytest.mark.parametrize("is_cached", [True, False])
-def test_a_store_of_the_second_version_still_serves_a_suspect_in_shards(tmp_path, is_cached):
-    store = shutil.copytree(FROZEN / "store-2", tmp_path / "store")
-    if not is_cached:
-        forget_measurements(store)
-    with in_thread(FROZEN / "owner", store) as tracer:
+def test_a_store_of_the_second_version_still_serves_a_suspect_in_shards(serving):
+    with serving("store-2") as tracer:
         case = tracer.case(2)
     assert (case["title"], case["report"]["accused"]) == ("Shards on a hub", ["client-02"])
 

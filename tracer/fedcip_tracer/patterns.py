@@ -50,12 +50,13 @@ class PatternSearch:
             deliveries.append(self._training.sums(name, [row for each in rows for row in each[2:]]))
         final = self._score_final(scores(distinct(np.sum(finals, 0))))
         final = self._beside_owners_rows(final, views)
-        training = self._score_training(z := scores(distinct(np.sum(deliveries, 0))), z[:, :0])
+        plain = scores(distinct(np.sum(deliveries, 0)))
+        training = self._score_training(plain, owners_z=np.empty((len(plain), 0)))
         # Negative scores count only beside a positive one, which the slower searches may yet find.
         negative = training.negative if max(final.z.values()) < CLEAR else {}
         highest = max([*training.z.values(), *negative.values(), 0])
         if highest >= _lowest_threshold(training.tests) and self._evidence.owners_copy:
-            training = self._without_feedback(z, groups, self._evidence.owners_copy)
+            training = self._without_feedback(plain, groups, self._evidence.owners_copy)
         for slower in (self._with_checkpoints, self._beside_checkpoints_rows, self._beside_a_blend):
             if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
                 for group in groups:

@@ -93,7 +93,8 @@ def _is_paper(parts: Parts) -> bool:
     if len(parts.files) != 1 or not _PAPERS.search(parts.name):
         return False
     (path,) = parts.files.values()
-    return sniff(path) in ("other", "foreign") or (sniff(path) == "json" and not shards_of(path))
+    kind = sniff(path)
+    return kind in ("other", "foreign") or (kind == "json" and not shards_of(path))
 
 
 def _in_folder(folder: Path) -> dict[str, Path]:

@@ -104,7 +104,9 @@ class Meanings:
         """`spread` is how far the suspect's margins may lie from these."""
         best = leading(logits, LEADING)
         for label in filter(None, (answer.label, answer.runner_up)):
-            votes = self._votes.setdefault(label, self._first_guess(label, len(logits)))
+            if label not in self._votes:
+                self._votes[label] = self._first_guess(label, len(logits))
+            votes = self._votes[label]
             for index, chance in zip(best, softmax(logits[best] / (spread + LEAST)), strict=True):
                 votes[int(index)] += log(1 + chance / UNLIKELY)
                 self._chances[int(index)] += chance

@@ -8,7 +8,7 @@ Nothing here sees a pattern or a key. So the direction is independent of every p
 not made from, and the bound on an innocent's score holds however the probes follow the answers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy.linalg
@@ -25,6 +25,8 @@ CHUNK = 1024
 RIDGE = 0.6
 """The variance of a label's own noise, if a margin's is 1."""
 GAIN = 0.8
+CHECKED, SHARED = 192, 3.0
+"""A long step is followed by short ones on so many probes, along axes that so many of them share."""
 FARTHEST = 1.0
 """A step is never sized for a larger spread, or it would widen the spread that it is sized for."""
 RIVALS = 5
@@ -35,6 +37,9 @@ SPREADS = np.geomspace(0.02, 20, 70)
 DRIFT = 0.3
 """Of the spread's logarithm, from one look to the next."""
 OUTLIER = 3.0
+
+Surprises = Callable[[Floats, slice], Floats]
+"""From the surrogate's logits on some rows, to how much larger the suspect's margins seem, in spreads."""
 
 
 class Estimate:
@@ -69,8 +74,8 @@ class Estimate:
         return batch[chosen]
 
     def take(self, batch: Batch, answers: Sequence[Answer]) -> None:
-        for start in range(0, len(batch), CHUNK):
-            self._take(batch[start : start + CHUNK], answers[start : start + CHUNK])
+        for rows in np.array_split(range(len(batch)), -(-len(batch) // CHUNK)):
+            self._take(batch[rows], [answers[row] for row in rows])
 
     def _sketches_of_ties(self, batch: Batch) -> Floats:
         return self.surrogate.sketches(Margins.between_best(batch, self.surrogate.all_logits(batch)))
@@ -98,11 +103,16 @@ class Estimate:
     def _take_scores(self, batch: Batch, logits: Floats, pairs: Integers, gaps: Batch) -> None:
         turned = np.where(pairs[:, 0] > pairs[:, 1], 1, -1)  # So that the gaps have either sign.
         margins = _padded(batch, pairs, np.stack([turned, -turned], 1))
-        ours = (np.take_along_axis(logits, margins.outputs, 1) * margins.factors).sum(1)
-        sketches = self.surrogate.sketches(margins)
-        misses = (_like(turned * gaps, ours) - ours) / _lengths(sketches)
-        self._spread = float(np.clip(1.48 * np.median(np.abs(misses)), SPREADS[0], SPREADS[-1]))
-        self._step(margins, sketches, (misses / self._spread).clip(-OUTLIER, OUTLIER))
+        sketches, theirs = self.surrogate.sketches(margins), _like(turned * gaps, margins.values(logits))
+        lengths = _lengths(sketches)
+        typical = 1.48 * np.median(np.abs(theirs - margins.values(logits)) / lengths)
+        self._spread, self._length = float(typical.clip(SPREADS[0], SPREADS[-1])), float(np.median(lengths))
+
+        def surprises(logits: Floats, rows: slice) -> Floats:
+            misses = (theirs[rows] - margins.part(rows).values(logits)) / lengths[rows]
+            return np.asarray((misses / self._spread).clip(-OUTLIER, OUTLIER))
+
+        self._step(margins, sketches, logits, surprises)
 
     def _take_labels(self, batch: Batch, logits: Floats, answered: Integers) -> None:
         """Each margin is the answer's lead over its rivals, weighted by their chances."""
@@ -116,32 +126,42 @@ class Estimate:
             SPREADS[(likelihoods - (np.log(SPREADS / self._spread) / DRIFT) ** 2 / 2).argmax()]
         )
 
-        chance, rivals = softmax(scaled / self._spread, 1)[:, 0], softmax(scaled[:, 1:] / self._spread, 1)
-        margins = _padded(batch, outputs, np.column_stack([np.ones(len(batch)), -rivals]))
-        surprises = 4 / LOGISTIC * (1 - chance) * chance / (chance + UNLIKELY / 4)
-        sketches = self.surrogate.sketches(margins)
-        lengths = _lengths(sketches) / np.sqrt(np.square(margins.factors).sum(1) / 2)
-        self._step(margins, sketches, surprises)
-        self._length = float(np.median(lengths))
+        def surprises(logits: Floats, rows: slice) -> Floats:
+            leads = np.take_along_axis(logits, outputs[rows], 1).astype(np.float64)
+            chance = softmax(LOGISTIC * leads / (self._length * self._spread), 1)[:, 0]
+            return np.asarray(4 / LOGISTIC * (1 - chance) * chance / (chance + UNLIKELY / 4))
 
-    def _step(self, margins: Margins, sketches: Floats, surprises: Floats) -> None:
-        """`surprises` say how much larger each margin seems in the suspect, in spreads. Earlier probes hold
-        none any more, and keep the step from undoing what they have shown."""
-        self._length = float(np.median(_lengths(sketches)))
+        rivals = softmax(scaled[:, 1:] / self._spread, 1)
+        margins = _padded(batch, outputs, np.column_stack([np.ones(len(batch)), -rivals]))
+        sketches = self.surrogate.sketches(margins)
+        self._step(margins, sketches, logits, surprises)
+        self._length = float(np.median(_lengths(sketches) / np.sqrt(np.square(margins.factors).sum(1) / 2)))
+
+    def _step(self, margins: Margins, sketches: Floats, logits: Floats, surprises: Surprises) -> None:
+        """Earlier probes hold no surprise any more, and keep the step from undoing what they have shown."""
+        count, targets = len(sketches), surprises(logits, slice(None))
         if self._earlier:
-            margins = Margins(*map(np.concatenate, zip(self._earlier[0], margins, strict=True)))
-            sketches = np.concatenate([self._earlier[1], sketches])
-        units = _units(sketches)
-        gram = (units @ units.T).astype(np.float64) + RIDGE * np.eye(len(units))
-        weights = scipy.linalg.solve(
-            gram, np.pad(surprises, (len(units) - len(surprises), 0)), assume_a="pos"
-        )
-        weights /= np.maximum(_lengths(sketches), self._length / 100)
+            margins = Margins(*map(np.concatenate, zip(margins, self._earlier[0], strict=True)))
+            sketches = np.concatenate([sketches, self._earlier[1]])
+        self._earlier = margins.part(slice(CHUNK)), sketches[:CHUNK]
+        units, lengths = _units(sketches), np.maximum(_lengths(sketches), self._length / 100)
+        gram, targets = (units @ units.T).astype(np.float64), np.pad(targets, (0, len(units) - count))
+        weights = scipy.linalg.solve(gram + RIDGE * np.eye(len(gram)), targets, assume_a="pos")
+        self._move(margins, weights / lengths)
+        if count >= CHECKED:
+            # Sketches err, most along what many gradients share. Left alone, that adds up from step to step.
+            rows = slice(0, count, count // CHECKED)
+            shares, axes = np.linalg.eigh(gram[rows, rows])
+            shares, axes, checked = shares[shares > SHARED], axes[:, shares > SHARED], margins.part(rows)
+            for _ in range(count // CHECKED // 2 + 1):
+                left = surprises(self.surrogate.all_logits(checked.batch), rows)
+                self._move(checked, axes @ (left @ axes / shares) / lengths[rows])
+
+    def _move(self, margins: Margins, weights: Floats) -> None:
         step = self.surrogate.gradient(margins._replace(factors=margins.factors * weights[:, None]))
         self.surrogate.move(step, GAIN * min(self._spread, FARTHEST))
         for name, each in step.items():
             self.direction[name] = self.direction[name] + each.cpu().contiguous().numpy()
-        self._earlier = margins.part(slice(-CHUNK, None)), sketches[-CHUNK:]
 
 
 def _padded(batch: Batch, outputs: Integers, factors: Floats) -> Margins:

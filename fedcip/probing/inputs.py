@@ -15,11 +15,12 @@ from fedcip_tracer.transcripts import Form
 Batch = NDArray[Any]
 """Inputs along the first axis. Texts are objects, and bytes are pixels."""
 
-STYLES = ((0.11, 0.8), (0.0, 3.0))
-"""Of images: the blur as a share of the side, and the noise in standard deviations of the samples. Smooth
-probes pass through JPEG and resizing. Loud ones lie away from the data, where fine-tuning changes less."""
-MOST_BLUR = 4
-"""In pixels."""
+STYLES = ((0.11, 0.8), (0.02, 3.0), (0.22, 0.8))
+"""Of images: the blur as a share of the side, and the noise in standard deviations of the samples. The first
+needs the fewest answers. Loud probes lie away from the data, where fine-tuning changes less. The smoothest
+pass through JPEG and resizing."""
+LARGEST_SIDE = 36
+"""In pixels. A larger image is blurred no further than one of this size."""
 MOST_CATEGORIES = 12
 """A column with more values is a quantity."""
 WORDS = (6, 60)
@@ -66,7 +67,7 @@ class Images:
 
     def __init__(self, samples: Batch, blur: float, noise: float) -> None:
         self.samples, self._noise = samples, noise * float(samples.std())
-        self._blur = [0, 0, *(min(blur * side, MOST_BLUR) for side in samples.shape[2:])]
+        self._blur = [0, 0, *(blur * min(side, LARGEST_SIDE) for side in samples.shape[2:])]
         self._levels = None if samples.dtype == np.uint8 else [*map(np.unique, samples.swapaxes(0, 1))]
 
     def draw(self, count: int, rng: np.random.Generator) -> Batch:
@@ -89,9 +90,10 @@ Space = Texts | Rows | Images
 
 
 def spaces_of(samples: Batch) -> list[Space]:
+    """That of the first probes, and those that then take turns."""
     if samples.ndim > 2:
         return [Images(samples, *style) for style in STYLES]
-    return [Texts(samples) if samples.dtype == object else Rows(samples)]
+    return [Texts(samples) if samples.dtype == object else Rows(samples)] * 2
 
 
 def _blend(first: Batch, second: Batch, shares: Floats) -> Floats:

@@ -54,25 +54,29 @@ def surrogate_of(model: nn.Module, evidence: Evidence, encode: Encode | str | No
 
 
 class Prober:
-    """After the first probes, the styles take turns. Each has its own estimate, which no other can spoil."""
+    """After the first probes, the styles take turns. Each has its own estimate, which no other can spoil.
+    The last goes on from that of the first probes."""
 
     def __init__(
         self, surrogate: Surrogate, samples: Batch, labels: Sequence[str], rng: np.random.Generator
     ) -> None:
         surrogate.require_fit(samples[:2])
         self.surrogate, self.samples, self.labels, self._rng = surrogate, samples, labels, rng
-        self._spaces, self._estimates = spaces_of(samples), dict[int, Estimate]()
-        self._answers = self._style = 0
+        (self._first, *self._spaces), self._estimates = spaces_of(samples), dict[int, Estimate]()
+        self._answers, self._style = 0, len(self._spaces) - 1
 
     def draw(self, count: int) -> Batch:
-        space, estimate = self._spaces[self._style], self._estimate()
+        space, estimate = (
+            self._spaces[self._style] if self._answers > CAREFUL else self._first,
+            self._estimate(),
+        )
         plain = min(count // 2, max(FIRST_PLAIN * estimate.is_new, round(PLAIN_SHARE * count)))
         parts = [self.samples[self._rng.integers(len(self.samples), size=plain)]]
         for start in range(plain, count, CHUNK):
             size, width = min(CHUNK, count - start), estimate.width(space.draw(8, self._rng))
             pool = size * (POOL if self._answers + count <= CAREFUL else 1)
             ties = find_ties(estimate.surrogate, space, pool, width, self._rng)[:pool]
-            parts.append(estimate.most_telling(ties, size) if pool > size else ties)
+            parts.append(estimate.most_telling(ties, size) if pool > size else self._rng.permutation(ties))
         return np.concatenate(parts)
 
     def take(self, batch: Batch, answers: Sequence[Answer]) -> Weights:

@@ -1,8 +1,7 @@
 """The owner's copy as a stand-in for the suspect. It moves towards the suspect as answers come in."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from fedcip.probing.inputs import Batch
+from fedcip.probing.sketches import SKETCH, folded, plain_calls
 from fedcip_client.data.batches import Inputs, as_input, logits, tensors_in
 from fedcip_common.errors import InputError
 from fedcip_common.model.layout import Floats, Integers, Weights
@@ -17,8 +17,6 @@ from fedcip_common.model.layout import Floats, Integers, Weights
 Encode = Callable[[Any], Any]
 """From a list of texts or a tensor, to the model's input: a tensor, or a mapping of keyword arguments."""
 
-SKETCH = 4093
-"""A prime, so that a layer's rows do not fall on each other."""
 BATCH_VALUES = 2**19
 MOST_ROWS = 512
 
@@ -33,6 +31,9 @@ class Margins(NamedTuple):
     @classmethod
     def between_best(cls, batch: Batch, logits: Floats) -> Margins:
         return cls(batch, leading(logits, 2), np.tile(np.array([1, -1], np.float32), (len(batch), 1)))
+
+    def values(self, logits: Floats) -> Floats:
+        return np.asarray((np.take_along_axis(logits, self.outputs, 1) * self.factors).sum(1))
 
     def part(self, rows: Any) -> Margins:
         return Margins(*(each[rows] for each in self))
@@ -122,17 +123,13 @@ class Surrogate:
 
     def sketches(self, margins: Margins) -> Floats:
         """The gradient of each, shortened in a way that keeps inner products."""
-        sketches = torch.zeros(len(margins.batch), SKETCH)
-        for row, sketch in enumerate(sketches):
-            for number, (name, gradient) in enumerate(self._gradients(margins.part(slice(row, row + 1)))):
-                sketch.add_(_folded(gradient).cpu().roll(977 * number), alpha=self.strengths[name])
-        return sketches.numpy()
+        return np.concatenate([self._sketches(margins.part(part)) for part in parts_of(margins.batch)])
 
     def gradient(self, margins: Margins) -> dict[str, torch.Tensor]:
         """Of their sum."""
         total = {name: torch.zeros_like(each) for name, each in self._carriers.items()}
         for part in parts_of(margins.batch):
-            for name, each in self._gradients(margins.part(part)):
+            for name, each in self._gradients(margins.part(part), self._carriers):
                 total[name].add_(each, alpha=self.strengths[name])
         return total
 
@@ -141,14 +138,32 @@ class Surrogate:
             for name, carrier in self._carriers.items():
                 carrier.add_(step[name], alpha=length * self.strengths[name])
 
-    def _gradients(self, margins: Margins) -> Iterator[tuple[str, torch.Tensor]]:
+    def _sketches(self, margins: Margins) -> Floats:
+        sketches, seeds = torch.zeros(len(margins.batch), SKETCH), [*self._carriers]
+        with plain_calls(self._model, self._carriers, len(sketches)) as calls:
+            chosen = self._chosen(margins)
+        for call, upstream in zip(calls, _backward(chosen, [each.output for each in calls]), strict=True):
+            seed = seeds.index(call.carrier)
+            sketches.add_(folded(call.gradients(upstream, seed), seed), alpha=self.strengths[call.carrier])
+        done = {each.carrier for each in calls}
+        others = {name: each for name, each in self._carriers.items() if name not in done}
+        for row in range(len(sketches) if others else 0):
+            for name, gradient in self._gradients(margins.part([row]), others):
+                sketches[row].add_(folded(gradient[None], seeds.index(name))[0], alpha=self.strengths[name])
+        return sketches.numpy()
+
+    def _gradients(
+        self, margins: Margins, carriers: Mapping[str, torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        return zip(carriers, _backward(self._chosen(margins), [*carriers.values()]), strict=True)
+
+    def _chosen(self, margins: Margins) -> torch.Tensor:
+        """The sum of the margins."""
         # cuDNN gives no gradient of a recurrent layer in evaluation mode.
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
             outputs = self._logits(margins.batch)
             chosen = outputs.gather(1, torch.as_tensor(margins.outputs, device=outputs.device))
-            factors, carriers = torch.as_tensor(margins.factors).to(outputs), [*self._carriers.values()]
-            gradients = torch.autograd.grad(chosen, carriers, factors, materialize_grads=True)
-        return zip(self._carriers, (each.to_dense() for each in gradients), strict=True)
+            return (chosen * torch.as_tensor(margins.factors).to(outputs)).sum()
 
     def _logits(self, batch: Batch) -> torch.Tensor:
         """A lone output is the margin of the second of two classes."""
@@ -162,15 +177,6 @@ def parts_of(batch: Batch) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(batch), size))
 
 
-def _folded(gradient: torch.Tensor) -> torch.Tensor:
-    """Cut into rows of the sketch's length, which are added up with random signs."""
-    flat = gradient.as_strided((gradient.numel(),), (1,))  # In the order of memory, which saves a copy.
-    rows, rest = divmod(len(flat), SKETCH)
-    folded = _signs(rows).to(flat.device) @ flat[rest:].view(rows, SKETCH)
-    folded[:rest] += flat[:rest]
-    return folded
-
-
-@cache
-def _signs(count: int) -> torch.Tensor:
-    return torch.randint(2, (count,), generator=torch.Generator().manual_seed(count)).mul(2).sub(1).float()
+def _backward(total: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    gradients = torch.autograd.grad(total, tensors, materialize_grads=True) if tensors else ()
+    return [each.to_dense() for each in gradients]

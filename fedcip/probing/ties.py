@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fedcip.probing.inputs import Batch, Rows, Space, Texts
+from fedcip.probing.inputs import Batch, Images, Rows, Space, Texts
 from fedcip.probing.surrogate import Surrogate
 from fedcip_common.model.layout import Floats
 
-STEPS = 10
+STEPS, SPARE = 10, 16
 DITHER = 0.6
 """As a share of how far the suspect's margins lie from the surrogate's, which exact ties would not show."""
 TOLERANCE = 0.3
@@ -18,11 +18,14 @@ def find_ties(
     surrogate: Surrogate, space: Space, count: int, width: float, rng: np.random.Generator
 ) -> Batch:
     """The nearest first. `width` is how far the suspect's margins are thought to lie from the surrogate's."""
-    pool = space.draw(count * (POOL if isinstance(space, Texts) else 1) + 16, rng)
+    pool = space.draw(count * (POOL if isinstance(space, Texts) else 1) + SPARE, rng)
     classes, gaps = _best(surrogate, pool)
+    if isinstance(space, Images) and len(set(classes)) == 1:  # Many a model gives all noise one class.
+        pool = np.concatenate([pool, rng.permutation(space.samples)[: len(pool)]])
+        classes, gaps = _best(surrogate, pool)
     if isinstance(space, Texts) or len(set(classes)) == 1:
         return pool[np.argsort(gaps)]
-    starts = rng.permutation(len(pool))[: count + count // 4 * isinstance(space, Rows)]
+    starts = rng.permutation(count + SPARE)[: count + count // 4 * isinstance(space, Rows)]
     ends = np.array([rng.choice(np.flatnonzero(classes != each)) for each in classes[starts]])
     targets = rng.uniform(-DITHER, DITHER, len(starts)) * width
 

@@ -1,0 +1,88 @@
+"""The parts between a probe and a direction: sketches of gradients, ties, and the surrogate's steps."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedcip.probing import sketches, surrogate
+from fedcip.probing.estimate import Estimate
+from fedcip.probing.inputs import STYLES, Images
+from fedcip.probing.prober import surrogate_of
+from fedcip.probing.surrogate import Margins, Surrogate, as_given
+from fedcip.probing.ties import find_ties
+from fedcip_tracer.evidence import open_evidence
+from fedcip_tracer.transcripts import Answer
+from harness.leaks import served
+
+
+class Odd(nn.Module):
+    """With a layer that is called twice, a weight that is no layer's, and attention with the batch second."""
+
+    def __init__(self):
+        super().__init__()
+        self.twice, self.positions = nn.Linear(8, 8), nn.Parameter(torch.randn(8, 8))
+        self.attention, self.head = nn.TransformerEncoderLayer(8, 2, 16), nn.Linear(8, 4, bias=False)
+
+    def forward(self, x):
+        x = self.twice(self.twice(x[:, 0]).tanh()) + self.positions
+        return self.head(self.attention(x.transpose(0, 1)).mean(0))
+
+
+MODELS = {
+    "wide and in place": lambda: nn.Sequential(
+        nn.Conv2d(1, 96, 3, padding=1, padding_mode="reflect"),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(96, 96, 3, groups=96),
+        nn.Conv2d(96, 100, 3, stride=2),
+        nn.Flatten(),
+        nn.Linear(400, 300),
+        nn.ReLU(inplace=True),
+        nn.Linear(300, 4),
+    ).to(memory_format=torch.channels_last),
+    "odd": Odd,
+}
+
+
+def standing_in(model):
+    matrices = [name for name, each in model.named_parameters() if each.ndim > 1]
+    return Surrogate(model, {name: 1 + number / 4 for number, name in enumerate(matrices)}, None)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(("narrowed", "error"), [(2**30, 0.1), (sketches.NARROWED, 0.3)])
+def test_sketches_have_the_inner_products_of_the_gradients(pixels, kind, narrowed, error, monkeypatch):
+    """The error is about one over the root of the sketch's length, or of a narrowed layer's channels."""
+    monkeypatch.setattr(sketches, "NARROWED", narrowed)
+    stand_in, batch = standing_in(MODELS[kind]()), pixels[:12]
+    outputs = np.array([[row % 4, (row + 1) % 4] for row in range(12)])
+    margins = Margins(batch, outputs, np.tile(np.array([1, -1], np.float32), (12, 1)))
+    gradients = [stand_in.gradient(margins.part([row])).values() for row in range(12)]
+    whole = np.array([torch.cat([each.flatten() for each in row]) for row in gradients])
+    short, gram = stand_in.sketches(margins), whole @ whole.T
+    assert np.abs(short @ short.T - gram).max() < error * gram.diagonal().max()
+
+
+def test_a_model_that_gives_all_noise_one_class_still_has_loud_ties(pixels):
+    class Roughness(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flatten(1)) * 0 + (x[:, 0, :, 0].mean(1, keepdim=True) - 0.02)
+
+    stand_in, space = standing_in(nn.Sequential(Roughness(64, 1))), Images(pixels, *STYLES[1])
+    space.draw = lambda count, rng: rng.integers(100, 256, (count, 1, 8, 8), np.uint8)
+    ties = find_ties(stand_in, space, 20, 0.01, np.random.default_rng(0))
+    assert len(ties) == 20 and np.abs(stand_in.all_logits(ties)).max() < 0.02
+
+
+def test_the_surrogate_closes_in_on_the_suspect_although_sketches_err(federation, model, pixels, monkeypatch):
+    """Short sketches do at once what the usual ones take ten thousand answers for."""
+    for module in (sketches, surrogate):
+        monkeypatch.setattr(module, "SKETCH", 509)
+    evidence, rng = open_evidence(federation), np.random.default_rng(0)
+    estimate = Estimate(surrogate_of(served(federation, "client-00"), evidence, None), evidence.terms.labels)
+    space, widths = Images(pixels, *STYLES[1]), []
+    for _ in range(6):
+        widths.append(estimate.width(space.draw(8, rng)))
+        batch = find_ties(estimate.surrogate, space, 400, widths[-1], rng)
+        estimate.take(batch, [Answer(label=str(each)) for each in model(as_given(batch)).argmax(1).tolist()])
+    assert widths[-1] < 0.7 * widths[0]

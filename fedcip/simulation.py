@@ -1,5 +1,6 @@
 """Runs a federation on Flower's simulation engine, in processes that live as long as the call."""
 
+import ctypes
 import os
 import subprocess
 import time
@@ -33,6 +34,7 @@ def simulate(
     Settings that differ from its own are an amendment.
     """
     with simulator() as start, provisioned(config, out, after, may_differ=True):
+        ctypes.CDLL(None).malloc_trim(0)  # Or glibc keeps the room of several models, which the check had.
         server = out / "server"
         if (amendment := amend(config, out)).changed:
             say(amendment.describe())

@@ -3,6 +3,7 @@ import gzip
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.datasets import load_digits
 
 from fedcip.testing import run
 from fedcip_client.data import datasets
@@ -22,6 +23,11 @@ def npz(path, **changes):
     arrays = {"x_train": IMAGES[:30], "y_train": LABELS[:30], "x_test": IMAGES[30:], "y_test": LABELS[30:]}
     np.savez(path, **{name: array for name, array in (arrays | changes).items() if array is not None})
     return str(path)
+
+
+def test_the_digits_are_those_that_scikit_learn_gives():
+    ours, theirs = load_dataset("digits", None).test, load_digits()
+    assert np.array_equal(ours.x[:, 0], theirs.images[::5] / 16) and np.array_equal(ours.y, theirs.target[::5])
 
 
 @pytest.mark.parametrize(

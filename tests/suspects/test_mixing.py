@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import block_diag
 
-from fedcip_tracer.realign.mixing import unmixed
+from fedcip_tracer.realign.mixing import Unmixer
 from fedcip_tracer.realign.scales import Target
 
 WIDTH, NOISE = 192, 0.01
@@ -25,7 +25,7 @@ def test_heads_of_any_size_come_back_with_their_fingerprint(size, turned, rescal
     if rescaled:
         theirs *= rng.uniform(0.5, 2, WIDTH) * rng.choice([-1, 1], WIDTH)
     ours, noise, theirs = (each.T if turned else each for each in (ours, noise, theirs.astype(np.float32)))
-    restored = unmixed(target_of(ours), theirs[:, :, None], int(turned))[:, :, 0]
+    restored = Unmixer(target_of(ours), int(turned)).unmixed(theirs[:, :, None])[:, :, 0]
     assert np.corrcoef((restored - ours).ravel(), noise.ravel())[0, 1] > 0.75
 
 
@@ -33,4 +33,4 @@ def test_heads_of_any_size_come_back_with_their_fingerprint(size, turned, rescal
 def test_a_matrix_that_was_not_mixed_is_left_alone(kind):
     ours, other = np.random.default_rng(0).standard_normal((2, WIDTH, WIDTH), np.float32)
     theirs = {"unrelated": other, "plain": ours + 0.2 * other, "empty": 0 * ours}[kind]
-    assert unmixed(target_of(ours), theirs[:, :, None], 0) is None
+    assert Unmixer(target_of(ours), 0).unmixed(theirs[:, :, None]) is None

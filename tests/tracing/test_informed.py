@@ -12,7 +12,7 @@ from fedcip_common.watermark.fingerprints import rms
 from fedcip_tracer.adapters import left_by_unmixing
 from fedcip_tracer.evidence import open_evidence
 from fedcip_tracer.examiner import Examiner
-from fedcip_tracer.realign.mixing import unmixed
+from fedcip_tracer.realign.mixing import Unmixer
 from fedcip_tracer.realign.scales import Target
 from harness.federations import final_copy, owner, trained
 from harness.leaks import in_memory
@@ -103,7 +103,6 @@ def test_a_checkpoint_loses_what_undoing_rotated_heads_took_from_the_suspect(hea
     if head > 1:
         rotations = np.linalg.qr(rng.standard_normal((64 // head, head, head), np.float32))[0]
         rotated = (rotations @ theirs.reshape(-1, head, 64)).reshape(64, 64, 1)
-        theirs = unmixed(Target(ours[..., None], np.ones((64, 64, 1), bool), (False, False)), rotated, 0)[
-            ..., 0
-        ]
+        target = Target(ours[..., None], np.ones((64, 64, 1), bool), (False, False))
+        theirs = Unmixer(target, 0).unmixed(rotated)[..., 0]
     assert rms(left_by_unmixing(ours, theirs)(change) - (theirs - ours)) < 0.02 * rms(change)

@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -252,12 +253,11 @@ def _images(splits: Splits, reading: Reading) -> Dataset:
 
 
 def _digits() -> Dataset:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    return from_arrays(
-        "digits", digits.images[:, None] / 16, digits.target, np.arange(len(digits.target)) % 5 == 0
-    )
+    """Scikit-learn's file, without the second that importing it would cost each process."""
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(path), np.int64, delimiter=",")
+    pixels = rows[:, :-1].reshape(-1, 1, 8, 8) / 16
+    return from_arrays("digits", pixels, rows[:, -1], np.arange(len(rows)) % 5 == 0)
 
 
 def _idx_files(folder: Path, name: str) -> Dataset:

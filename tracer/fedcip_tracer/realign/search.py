@@ -11,7 +11,7 @@ import numpy as np
 from fedcip_common.model.layout import Floats, Integers, Weights
 from fedcip_tracer.realign.frame import Frame
 from fedcip_tracer.realign.matching import Source, sources
-from fedcip_tracer.realign.mixing import unmixed
+from fedcip_tracer.realign.mixing import Unmixer
 from fedcip_tracer.realign.pairing import Pairing, assign
 from fedcip_tracer.realign.scales import Table, Target
 from fedcip_tracer.suspect import limits
@@ -102,6 +102,7 @@ class _Search:
         """With one side in an order that other layers have."""
         if not frame.is_unknown or target.values.shape[2] > 1:
             return False
+        unmixers = Unmixer(target, 1), Unmixer(target, 0)
         for source in self._candidates(frame)[:UNMIXED_CANDIDATES]:
             if source.shape != frame.shape:
                 continue
@@ -113,7 +114,7 @@ class _Search:
                     if attempt in self.tried or order.max() >= size:
                         continue
                     self.tried.add(attempt)
-                    if (restored := unmixed(target, block.take(order, side), 1 - side)) is not None:
+                    if (restored := unmixers[side].unmixed(block.take(order, side))) is not None:
                         self.unmixed[frame.name] = source, restored
                         self.settled.add(frame.name)
                         self.taken.add(source.key)

@@ -175,9 +175,10 @@ def matched(
 def _unmixed(target: Target, block: Floats) -> Floats | None:
     if block.shape[2] > 1:
         return None
-    from fedcip_tracer.realign.mixing import unmixed  # SciPy takes a while to load.
+    from fedcip_tracer.realign.mixing import Unmixer  # SciPy takes a while to load.
 
-    return next((each for side in (0, 1) if (each := unmixed(target, block, side)) is not None), None)
+    attempts = (Unmixer(target, side).unmixed(block) for side in (0, 1))
+    return next((each for each in attempts if each is not None), None)
 
 
 def _is_same(first: Weights, second: Weights) -> bool:

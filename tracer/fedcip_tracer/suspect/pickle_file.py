@@ -93,8 +93,9 @@ def _walk(content: Any, root: str) -> Iterator[tuple[str, Array]]:
         if isinstance(value, _Storage):  # Of a tensor that is built in some unknown way.
             yield name, value.read().view(value.dtype).real
         if isinstance(value, bytes | bytearray) or (isinstance(value, Call) and value.name == _BYTES):
-            if is_model_file(held := as_bytes(value)):
+            if id(value) not in seen and is_model_file(held := as_bytes(value)):
                 yield name, np.frombuffer(held, np.uint8)
+            seen[id(value)] = value
             continue
         if not isinstance(value, Call | dict | list | tuple | set | frozenset) or id(value) in seen:
             continue

@@ -19,7 +19,8 @@ def change_in_steps(
     that make it right on average. Wide tensors have the precision to do without.
     """
     device = after[layout.packed[0].name].device
-    update = torch.empty(layout.size, dtype=torch.int32, device=device)
+    # NumPy asks for huge pages. With torch's small ones, page faults take as long as all the rest.
+    update = torch.as_tensor(np.empty(layout.size, np.int32), device=device)
     dither = torch.as_tensor(rng.random(CHUNK, np.float32), device=device)
     for tensor in layout.packed:
         old, new, steps = before[tensor.name], after[tensor.name], update[layout.spans[tensor.name]]

@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old content or the new, mapping them, and locking folders."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedcip_common.errors import InputError
+
+_CLOSE_ON_EXEC = 1
 
 
 def write_durably(path: Path, content: bytes | Iterable[bytes | memoryview], overwrite: bool = True) -> None:
@@ -38,6 +41,15 @@ def mapped(path: Path) -> memoryview:
     with path.open("rb") as file:
         is_empty = not file.peek(1)
         return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def in_memory() -> int:
+    """The descriptor of a new file that has no name and never touches a disk."""
+    # Some builds of Python, such as conda-forge's, lack os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"fedcip", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "Cannot make a file in memory")
+    return descriptor
 
 
 def refuse_existing(*paths: Path) -> None:

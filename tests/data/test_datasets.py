@@ -27,7 +27,9 @@ def npz(path, **changes):
 
 def test_the_digits_are_those_that_scikit_learn_gives():
     ours, theirs = load_dataset("digits", None).test, load_digits()
-    assert np.array_equal(ours.x[:, 0], theirs.images[::5] / 16) and np.array_equal(ours.y, theirs.target[::5])
+    assert np.array_equal(ours.x[:, 0], theirs.images[::5] / 16) and np.array_equal(
+        ours.y, theirs.target[::5]
+    )
 
 
 @pytest.mark.parametrize(

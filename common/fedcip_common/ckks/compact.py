@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcip_common.ckks.ciphertext import Blob
-from fedcip_common.ckks.packing import DEGREE, PRIMES, SCALE
+from fedcip_common.ckks.packing import DEGREE, PRIMES, SCALE, reduced
 
 SEED_BYTES = 64
 _WORD_BYTES = 8 * len(PRIMES) * DEGREE
 _POLYNOMIAL_BYTES = _WORD_BYTES + DEGREE
 SEEDED_BYTES, WHOLE_BYTES = _POLYNOMIAL_BYTES + SEED_BYTES, 2 * _POLYNOMIAL_BYTES
 _LOW = 2**60 - 1
-_PRIMES = np.array(PRIMES)[:, None]
 _MODULI = np.array([*PRIMES, SCALE], np.uint64)
 
 
@@ -62,13 +61,11 @@ def read(blob: Blob) -> Block:
 
 def plus_plaintext(blob: Blob, rows: NDArray[np.int64]) -> bytes:
     """As SEAL's `add_plain` of a multiple of SCALE, which changes three rows of the first polynomial."""
-    words = _words(blob, 0).view(np.int64).copy()
+    words = _words(blob, 0).copy()
     total = words & _LOW
     words ^= total
-    total += rows
-    total -= _PRIMES
-    total += total >> 63 & _PRIMES
-    words |= total
+    total += rows.view(np.uint64)
+    words |= reduced(total, np.empty_like(total))
     return b"".join([words.data, memoryview(blob)[_WORD_BYTES:]])
 
 

@@ -19,6 +19,7 @@ SCALE = 2**16 + 1
 RESIDUE_BITS = 60
 
 _PRIMES = np.array(PRIMES)[:, None]
+_UNSIGNED_PRIMES = _PRIMES.astype(np.uint64)
 _WEIGHTS = (keys.stream(bytes(keys.KEY_BYTES), 12 * (DEGREE - 1)).view("<u4") >> 13 | 1).astype(np.int64)
 """Public, and of 19 bits, so that a row's weighted sum fits an int64."""
 
@@ -75,13 +76,17 @@ def unpack(rows: NDArray[np.int64], size: int) -> NDArray[np.int32]:
 
 def times_scale(rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """Modulo the primes, which lie so near 2**60 that the bits above it fold back as a small multiple."""
-    product: NDArray[np.int64] = (rows >> 44) * (2**60 - _PRIMES)
-    product += (rows & 2**44 - 1) << 16
-    product += rows
-    for _ in range(2):
-        product -= _PRIMES
-        product += product >> 63 & _PRIMES
-    return product
+    words = rows.view(np.uint64)
+    product, low = words >> 44, words << 20
+    product *= 2**60 - _UNSIGNED_PRIMES
+    product += words
+    product += np.right_shift(low, 4, out=low)
+    return reduced(reduced(product, low), low).view(np.int64)
+
+
+def reduced(rows: NDArray[np.uint64], spare: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """In place, its prime is taken from each residue that has reached it. The others would wrap round."""
+    return np.minimum(rows, np.subtract(rows, _UNSIGNED_PRIMES, out=spare), out=rows)
 
 
 def _check(block: Integers) -> Integers:

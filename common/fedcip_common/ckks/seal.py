@@ -3,7 +3,6 @@
 Its Python bindings save and load by path only, always compress, and give no other way to a residue.
 """
 
-import ctypes
 import os
 import struct
 import threading
@@ -19,6 +18,7 @@ from tenseal import sealapi
 from fedcip_common.ckks.ciphertext import Blob
 from fedcip_common.ckks.compact import SEED_BYTES, Block
 from fedcip_common.ckks.packing import DEGREE, PRIMES
+from fedcip_common.files import in_memory
 
 _HEADER = struct.Struct("<HBBBBHQ")
 _MAGIC, _VERSION, _PLAIN = 0xA15E, (4, 3), 0
@@ -26,21 +26,17 @@ _ROWS = len(PRIMES) + 1
 _LARGEST = 2**20
 """In bytes, uncompressed: twice our largest object."""
 _CIPHERTEXT_HEAD = struct.calcsize("<4Q?3QdQ") + _HEADER.size + 8
-_CLOSE_ON_EXEC = 1
 
 
 class _Scratch:
-    """A file that lives in memory, and room to decompress."""
+    """Room to decompress, and two files in memory. Saving empties its file, and new pages take time."""
 
     def __init__(self) -> None:
-        # Some builds of Python, such as conda-forge's, lack os.memfd_create. Keys must not touch a disk.
-        self.descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"fedcip", _CLOSE_ON_EXEC)
-        if self.descriptor < 0:
-            raise OSError(ctypes.get_errno(), "Cannot make a file in memory")
-        self.path = f"/proc/self/fd/{self.descriptor}"
+        self.saved, self.loaded = in_memory(), in_memory()
         self.decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST)
         self.fields = memoryview(bytearray(_LARGEST))
-        weakref.finalize(self, os.close, self.descriptor)
+        for descriptor in (self.saved, self.loaded):
+            weakref.finalize(self, os.close, descriptor)
 
 
 @cache
@@ -55,17 +51,17 @@ def _scratch() -> _Scratch:
 
 
 def save(item: Any) -> bytes:
-    scratch = _scratch()
-    item.save(scratch.path)
-    return os.pread(scratch.descriptor, os.fstat(scratch.descriptor).st_size, 0)
+    descriptor = _scratch().saved
+    item.save(f"/proc/self/fd/{descriptor}")
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
 
 
 def load(item: Any, context: Any, *pieces: Blob) -> Any:
     """Fill a SEAL object from bytes. Raises ValueError if they are not one, under these parameters."""
-    scratch = _scratch()
-    os.ftruncate(scratch.descriptor, os.pwritev(scratch.descriptor, pieces, 0))
+    descriptor = _scratch().loaded
+    os.ftruncate(descriptor, os.pwritev(descriptor, pieces, 0))
     try:
-        item.load(context, scratch.path)
+        item.load(context, f"/proc/self/fd/{descriptor}")
     except (RuntimeError, IndexError) as error:
         raise ValueError(str(error)) from error
     return item

@@ -21,10 +21,11 @@ import tomli_w
 from PIL import Image
 
 import fedcip
-from harness.federations import owner
+from harness.federations import owner, run_until
 from harness.service import TOKEN, as_command
 
-LEAK = "run/clients/client-01/model.safetensors"
+KIT = "run/clients/client-01"
+LEAK = f"{KIT}/model.safetensors"
 RNG = np.random.default_rng(0)
 
 
@@ -57,6 +58,10 @@ def heavy():
     return {"dataset": "{client}", "image-size": 160}, {"clients": 4, "fraction": 1.0}
 
 
+def samples():
+    return "data.csv" if Path("data.csv").exists() else "client-00"
+
+
 class Stopwatch:
     def __init__(self):
         self.seconds = defaultdict(list)
@@ -79,8 +84,13 @@ def commands(watch):
     run("--help")
     run("check", "settings.toml")
     run("init", "settings.toml", "--out", "other")
+    longer = Path("settings.toml").read_text().replace("rounds = 3", "rounds = 4")
+    Path("longer.toml").write_text(longer)
+    run("amend", "longer.toml", "--federation", "other")
+    run_until(Path("other"), 2)
     run("enrol", "newcomer", "--federation", "other")
     run("revoke", "newcomer", "--federation", "other")
+    run("finish", "--federation", "other")
     run("simulate", "settings.toml", "--out", "run")
     run("status", "run")
     run("handover", "run", "--out", "handover")
@@ -91,6 +101,10 @@ def commands(watch):
     run("trace", LEAK, *there)
     run("trace --report", "report.html", LEAK, *there)
     run("attack --only prune-50", *there)
+    run("compare", "settings.toml", "--out", "run")
+    run("predict", KIT, samples(), "--out", "predictions.csv")
+    run("probe --write", "sheets", *there, "--samples", samples())
+    run("reissue", "client-02", *there, "--out", "reissued")
 
 
 def service(watch):
@@ -125,6 +139,13 @@ def calls(watch):
         fedcip.init("third", "settings.toml")
     with watch("`fedcip.trace`"):
         assert fedcip.trace(LEAK, federation="run").accused == ("client-01",)
+    with watch("`fedcip.load_model`"):
+        model = fedcip.load_model(KIT)
+    with watch("`fedcip.predict`"):
+        fedcip.predict(KIT, samples())
+    with watch("`fedcip.probe`, until it names the leaker"):
+        options = {"federation": "run", "samples": samples(), "queries": 2000, "say": lambda line: None}
+        assert fedcip.probe(lambda x: model(x).argmax(1), **options).accused == ("client-01",)
 
 
 def main():

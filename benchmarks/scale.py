@@ -51,7 +51,7 @@ def memory(arguments):
 
 
 def on_the_engine(config, folder):
-    began, done, cpu, peak = time.monotonic(), threading.Event(), {}, [0, 0]
+    began, done, cpu, peak = time.monotonic(), threading.Event(), {}, [0, 0, 0]
 
     def watch():
         while not done.wait(0.5):
@@ -62,6 +62,8 @@ def on_the_engine(config, folder):
                     total += process.memory_info().rss
                     if "await_job" in "".join(process.cmdline()[:4]):
                         peak[1] = max(peak[1], deployment.memory(process, "RssAnon"))
+                    elif "forkserver" in "".join(process.cmdline()):
+                        peak[2] = max(peak[2], deployment.memory(process, "RssAnon"))
             peak[0] = max(peak[0], total)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -70,7 +72,7 @@ def on_the_engine(config, folder):
     assert all(each.applied and not each.faults for each in read_metrics(folder / "server"))
     print(
         f"{time.monotonic() - began:.0f} s, {sum(cpu.values()):.0f} CPU s, at most {peak[0] / 1e9:.1f} GB "
-        f"in all processes and {peak[1]:.0f} MB private to the ServerApp's, "
+        f"in all processes, {peak[1]:.0f} MB private to the ServerApp's and {peak[2]:.0f} MB to a client's, "
         f"at a load of {os.getloadavg()[0]:.1f}"
     )
 

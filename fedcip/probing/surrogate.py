@@ -17,8 +17,8 @@ from fedcip_common.model.layout import Floats, Integers, Weights
 Encode = Callable[[Any], Any]
 """From a list of texts or a tensor, to the model's input: a tensor, or a mapping of keyword arguments."""
 
-BATCH_VALUES = 2**19
-MOST_ROWS = 512
+BATCH_VALUES = 2**21
+MOST_ROWS = 256
 
 
 class Margins(NamedTuple):

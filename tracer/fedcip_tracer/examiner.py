@@ -8,9 +8,10 @@ from fedcip_common.model.layout import Weights
 from fedcip_common.watermark.fingerprints import rms
 from fedcip_common.watermark.marks import mark_bits
 from fedcip_tracer.adapters import Unmerger
+from fedcip_tracer.deliveries import Group
 from fedcip_tracer.evidence import Evidence
 from fedcip_tracer.measurement import Measurement, RegionReading, Scores
-from fedcip_tracer.patterns import Group, PatternSearch
+from fedcip_tracer.patterns import PatternSearch
 from fedcip_tracer.realign.matching import is_repacked
 from fedcip_tracer.realign.views import views
 from fedcip_tracer.suspect.loading import Suspect

@@ -1,30 +1,14 @@
 """Scores the views of a suspect against every fingerprint of a federation."""
 
-from collections.abc import Callable, Iterator
-from itertools import pairwise
-from math import inf, sqrt
-
 import numpy as np
-from numpy.typing import NDArray
 
-from fedcip_common.bound import LOOSEST_BOUND, score_threshold
-from fedcip_common.model.layout import Floats, Weights
-from fedcip_common.watermark.fingerprints import Pattern, strength_of
-from fedcip_common.watermark.stamp import stamp_carriers
-from fedcip_tracer.candidates import possible_training_deliveries
+from fedcip_common.model.layout import Weights
+from fedcip_common.watermark.fingerprints import Pattern
+from fedcip_tracer.deliveries import CLEAR, DeliverySearch, Group
 from fedcip_tracer.evidence import Evidence
 from fedcip_tracer.measurement import Scores
-from fedcip_tracer.residuals import Carrier, Residuals
+from fedcip_tracer.score_tables import Table, carriers_of, rows_of, table_of
 from fedcip_tracer.scoring import Scorer, distinct, scores
-
-CLEAR = 10
-"""With no score this high, a suspect is also searched in the slower ways."""
-LATEST = 8
-"""So many checkpoints are tried as the origin of a suspect's rows."""
-
-Table = NDArray[np.float64]
-Group = tuple[list[Weights], Callable[[Weights], Weights]]
-"""Views of a suspect, and what a checkpoint would look like if it were seen in the same way."""
 
 
 class PatternSearch:
@@ -32,62 +16,35 @@ class PatternSearch:
 
     def __init__(self, evidence: Evidence) -> None:
         terms, history, key = evidence.terms, evidence.ledger.history, evidence.secret.fingerprint_key
-        self._evidence, self._clients, self.carriers = evidence, list(history.members), _carriers(evidence)
+        self._evidence, self._clients, self.carriers = evidence, list(history.members), carriers_of(evidence)
         # Every member is tested, whatever the ledger says: it may have been handed over before the end.
         finals = [
             Pattern(name, None, branch) for name in self._clients for branch in range(history.next_branch)
         ]
-        self._pools = possible_training_deliveries(history, evidence.schedule)
-        self._deliveries = [pattern for pool in self._pools for pattern in pool]
-        self._final, self._training = (Scorer(key, terms.layout, each) for each in (finals, self._deliveries))
+        self._final, self._training = (
+            Scorer(key, terms.layout, finals),
+            DeliverySearch(evidence, self.carriers),
+        )
 
     def search(self, groups: list[Group]) -> tuple[Scores, Scores]:
         """Of final copies, and of training deliveries."""
         groups = [group for group in groups if group[0]]
         views, finals, deliveries = [view for some, _ in groups for view in some], [], []
-        for name, rows in self._rows(views, lambda _, each: each.for_final_copies + each.for_training):
+        for name, rows in rows_of(
+            self.carriers, views, lambda _, each: each.for_final_copies + each.for_training
+        ):
             finals.append(self._final.sums(name, [row for each in rows for row in each]))
-            deliveries.append(self._training.sums(name, [row for each in rows for row in each[2:]]))
+            deliveries.append(self._training.scorer.sums(name, [row for each in rows for row in each[2:]]))
         final = self._score_final(scores(distinct(np.sum(finals, 0))))
         final = self._beside_owners_rows(final, views)
         plain = scores(distinct(np.sum(deliveries, 0)))
-        training = self._score_training(plain, owners_z=np.empty((len(plain), 0)))
-        # Negative scores count only beside a positive one, which the slower searches may yet find.
-        negative = training.negative if max(final.z.values()) < CLEAR else {}
-        highest = max([*training.z.values(), *negative.values(), 0])
-        if highest >= _lowest_threshold(training.tests) and self._evidence.owners_copy:
-            training = self._without_feedback(plain, groups, self._evidence.owners_copy)
-        for slower in (self._with_checkpoints, self._beside_checkpoints_rows, self._beside_a_blend):
-            if max(*final.z.values(), *training.z.values(), 0) < CLEAR and self._evidence.owners_copy:
-                for group in groups:
-                    training = slower(training, group, self._evidence.owners_copy)
-        return final, training
+        return final, self._training.search(plain, groups, max(final.z.values()))
 
     def along(self, direction: Weights, looks: int) -> Scores:
         """Of final copies, for a direction that probes gave. It was one of so many that might be scored."""
         sums = [self._final.sums(name, [direction[name].reshape(-1)]) for name in self.carriers]
         found = self._score_final(scores(np.sum(sums, 0)))
         return Scores(found.z, found.tests * looks)
-
-    def _rows(
-        self, views: list[Weights], choose: Callable[[str, Residuals], list[Floats]]
-    ) -> Iterator[tuple[str, list[list[Floats]]]]:
-        """For each carrier that any view has, some residuals of each view's. Views often share a layer."""
-        for name, carrier in self.carriers.items():
-            layers = {id(view[name]): view[name] for view in views if name in view}
-            if made := {key: choose(name, Residuals(carrier, values)) for key, values in layers.items()}:
-                some = next(iter(made.values()))
-                nothing = [np.zeros_like(some[0])] * len(some)
-                yield name, [made.get(id(view.get(name)), nothing) for view in views]
-
-    def _table(
-        self, scorer: Scorer, views: list[Weights], choose: Callable[[str, Residuals], list[Floats]]
-    ) -> Table:
-        """A row for each pattern, and a column for each chosen residual of one view after another."""
-        rows = self._rows(views, choose)
-        return scores(
-            np.sum([scorer.sums(name, [row for one in each for row in one]) for name, each in rows], 0)
-        )
 
     def _score_final(self, z: Table) -> Scores:
         highest = np.abs(z).reshape(len(self._clients), -1).max(1)
@@ -97,160 +54,8 @@ class PatternSearch:
         """Its tests count even where they are not needed."""
         z = found.z
         if max(z.values()) < CLEAR and self._evidence.owners_copy:
-            table = self._table(self._final, views, lambda _, each: [each.beside_owners_rows()])
+            table = table_of(self.carriers, self._final, views, lambda _, each: [each.beside_owners_rows()])
             z = {name: max(z[name], score) for name, score in self._score_final(table).z.items()}
         return Scores(
             z, found.tests + len(views) * len(self._clients) * self._evidence.ledger.history.next_branch
         )
-
-    def _score_training(self, z: Table, owners_z: Table) -> Scores:
-        """Each delivery singly, and each client's pooled.
-
-        Training pulls against the noise that it was sent, so what it feeds back into everyone's model scores
-        below zero, and a delivery itself above. What the owner's copy scores either way is taken off.
-        """
-        both, residuals = np.hstack([z, owners_z]), z.shape[1]
-        best: tuple[dict[str, float], ...] = ({}, {})
-        tests = 0
-        for name, z in self._pooled(both):
-            tests += len(z) * residuals
-            own, fed_back = z[:, :residuals], np.abs(z[:, residuals:]).max(1, initial=0)
-            for highest, signed in zip(best, (own, -own), strict=True):
-                highest[name] = max(highest.get(name, 0.0), float((signed.max(1) - fed_back).max()))
-        return Scores(best[0], tests, best[1])
-
-    def _pooled(self, z: Table) -> Iterator[tuple[str, Table]]:
-        """For each pool, its client, and its deliveries' rows with one more for them all together."""
-        done = 0
-        for pool in self._pools:
-            singly = z[done : (done := done + len(pool))]
-            yield pool[0].client, np.vstack([singly, singly.sum(0) / sqrt(len(pool))])
-
-    def _without_feedback(self, plain: Table, groups: list[Group], owners_copy: Weights) -> Scores:
-        """No score is higher than with all checkpoints taken away. That leaves a delivery's own pattern, and
-        removes what the others' left in the model, which the difference of two models brings out."""
-
-        def table(views: list[Weights], seen_alike: Callable[[Weights], Weights]) -> Table:
-            models = self._checkpoints(seen_alike, owners_copy)
-
-            def choose(name: str, each: Residuals) -> list[Floats]:
-                return [each.after_all([model[name] for model in models]), self.carriers[name].fed_back]
-
-            return self._table(self._training, views, choose)
-
-        both = np.hstack([table(*group) for group in groups])
-        found = self._score_training(plain, both[:, 1::2])
-        highest, lowest = dict.fromkeys(found.z, 0.0), dict.fromkeys(found.z, 0.0)
-        for name, z in self._pooled(both[:, ::2]):
-            highest[name], lowest[name] = (
-                max(highest[name], float(z.max())),
-                min(lowest[name], float(z.min())),
-            )
-        return Scores(
-            {name: min(z, highest[name]) for name, z in found.z.items()},
-            found.tests,
-            {name: min(z, -lowest[name]) for name, z in found.negative.items()},
-        )
-
-    def _checkpoints(self, seen_alike: Callable[[Weights], Weights], owners_copy: Weights) -> list[Weights]:
-        """From the first model to the owner's copy."""
-        earlier = self._evidence.earlier()
-        return [
-            *map(seen_alike, (self._evidence.initial, *(earlier[n] for n in sorted(earlier)), owners_copy))
-        ]
-
-    def _with_checkpoints(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
-        """Without the model under it, a faint pattern is plain. Each delivery gets the lower of two scores.
-
-        One takes away the checkpoints up to the delivery's own, which owe nothing to its pattern. It still
-        holds what later models in the suspect have learnt from that pattern. The other takes away all the
-        checkpoints, and with them that feedback, but may plant some if the suspect was edited.
-        """
-        (views, seen_alike), numbers = group, sorted(self._evidence.earlier())
-        models = self._checkpoints(seen_alike, owners_copy)
-        table = self._table(
-            self._training, views, lambda name, each: each.after_each([model[name] for model in models])
-        )
-        z, best = table.reshape(len(self._deliveries), len(views), len(models)), dict(found.z)
-        for pattern, each in zip(self._deliveries, z, strict=True):
-            own = np.searchsorted(numbers, pattern.checkpoint or 0, side="right")
-            best[pattern.client] = max(
-                best[pattern.client], float(np.minimum(each[:, own], each[:, -1]).max())
-            )
-        return Scores(best, found.tests + len(self._deliveries) * len(views), found.negative)
-
-    def _beside_checkpoints_rows(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
-        """With the lower of two scores, as above. The rows must be those of the delivery's own checkpoint:
-        any later one's have learnt from the patterns, and would plant them in a suspect."""
-        (views, seen_alike), earlier = group, self._evidence.earlier()
-        numbers, best, tests = sorted(earlier)[-LATEST:], dict(found.z), found.tests
-        if not numbers:
-            return found
-        models = [*map(seen_alike, (*map(earlier.__getitem__, numbers), owners_copy))]
-
-        def choose(name: str, residuals: Residuals) -> list[Floats]:
-            layers = [model[name] for model in models]
-            return [
-                row
-                for n in range(len(numbers))
-                for row in residuals.beside_rows_of(layers[n], layers[n + 1 :])
-            ]
-
-        table = self._table(self._training, views, choose)
-        z = table.reshape(len(self._deliveries), len(views), len(numbers), 2).min(3).max(1)
-        for pattern, each in zip(self._deliveries, z, strict=True):
-            if pattern.checkpoint in numbers:
-                best[pattern.client] = max(
-                    best[pattern.client], float(each[numbers.index(pattern.checkpoint)])
-                )
-                tests += len(views)
-        return Scores(best, tests, found.negative)
-
-    def _beside_a_blend(self, found: Scores, group: Group, owners_copy: Weights) -> Scores:
-        """Each client's deliveries, pooled. A wrong fit plants whatever the updates hold of a pattern. So
-        that is taken off, and where it is more than chance, as under weight decay, no score counts."""
-        (views, seen_alike), best = group, dict(found.z)
-        models, tests = (
-            self._checkpoints(seen_alike, owners_copy),
-            found.tests + len(self._pools) * len(views),
-        )
-        table = self._table(
-            self._training, views, lambda name, each: [each.beside_rows_of_a_blend([m[name] for m in models])]
-        )
-        pooled = [(name, float(z[-1].max())) for name, z in self._pooled(table)]
-        if any(z >= _lowest_threshold(tests) for _, z in pooled):
-            updates = self._in_updates(models)
-            if np.abs(updates).max() < _lowest_threshold(updates.size):
-                for (name, z), (_, held) in zip(pooled, self._pooled(updates), strict=True):
-                    best[name] = max(best[name], z - float(np.abs(held[-1]).max()))
-        return Scores(best, tests, found.negative)
-
-    def _in_updates(self, models: list[Weights]) -> Table:
-        """The deliveries' scores in the change from each of these models to the next."""
-
-        def table(before: Weights, after: Weights) -> Table:
-            return self._table(self._training, [after], lambda name, each: [each.after_all([before[name]])])
-
-        return np.hstack([table(*pair) for pair in pairwise(models)])
-
-
-def _lowest_threshold(tests: int) -> float:
-    """No audit finds anything in a score below it."""
-    return score_threshold(tests, LOOSEST_BOUND) or inf
-
-
-def _carriers(evidence: Evidence) -> dict[str, Carrier]:
-    layout, history, copy = evidence.terms.layout, evidence.ledger.history, evidence.owners_copy
-    marked = {tensor.name: indices for tensor, _, indices in layout.locate(evidence.marked_positions.ravel())}
-    stamped = stamp_carriers(layout)
-    return {
-        tensor.name: Carrier(
-            evidence.initial[tensor.name],
-            copy[tensor.name] if copy else None,
-            marked.get(tensor.name, np.empty(0, np.int64)),
-            strength_of(level),
-            tensor.step,
-            tensor in stamped,
-        )
-        for tensor, level in zip(layout.carriers, (history.final or history.head).levels, strict=True)
-    }

@@ -56,8 +56,7 @@ class Carrier:
     @cached_property
     def fed_back(self) -> Floats:
         """The owner's copy, searched as if it were a training delivery."""
-        if self.owners_copy is None:
-            return np.zeros(self.initial.size, np.float32)
+        assert self.owners_copy is not None
         return Residuals(self, self.owners_copy).for_training[0]
 
 

@@ -3,6 +3,7 @@
 import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from heapq import nlargest
 from math import isfinite, log
 from numbers import Real
 from typing import Any
@@ -26,6 +27,9 @@ UNLIKELY = 0.03
 LEADING = 8
 SAME_NAME, SAME_SPELLING, SAME_NUMBER = 3.0, 2.0, 1.0
 """What each adds to the log-likelihood of a meaning. A few answers outweigh it."""
+LOYALTY = 0.7
+"""What every answer adds to that first guess. A damaged model's answers fit other meanings a little better,
+and those of one with other labels far better."""
 
 
 def read_answer(raw: Any) -> Answer:
@@ -94,6 +98,7 @@ class Meanings:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._votes: dict[str, defaultdict[int, float]] = {}
+        self._guessed: dict[str, list[int]] = {}
         self._counts: Counter[str] = Counter()
         self._chances: defaultdict[int, float] = defaultdict(float)
         """Summed over all probes, for each output."""
@@ -105,8 +110,11 @@ class Meanings:
         best = leading(logits, LEADING)
         for label in filter(None, (answer.label, answer.runner_up)):
             if label not in self._votes:
-                self._votes[label] = self._first_guess(label, len(logits))
+                self._votes[label] = guesses = self._first_guess(label, len(logits))
+                self._guessed[label] = nlargest(1, guesses, guesses.__getitem__)
             votes = self._votes[label]
+            for index in self._guessed[label]:
+                votes[index] += LOYALTY
             for index, chance in zip(best, softmax(logits[best] / (spread + LEAST)), strict=True):
                 votes[int(index)] += log(1 + chance / UNLIKELY)
                 self._chances[int(index)] += chance

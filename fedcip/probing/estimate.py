@@ -43,10 +43,10 @@ Surprises = Callable[[Floats, slice], Floats]
 
 
 class Estimate:
-    def __init__(self, surrogate: Surrogate, labels: Sequence[str]) -> None:
-        self.surrogate, self._meanings = surrogate, Meanings(labels)
+    def __init__(self, surrogate: Surrogate, meanings: Meanings) -> None:
+        self.surrogate, self.meanings = surrogate, meanings
         self._earlier: tuple[Margins, Floats] | None = None
-        self._spread, self._length = 1.0, 0.0
+        self.spread, self._length = 1.0, 0.0
         self.direction = surrogate.zeros()
 
     @property
@@ -56,7 +56,7 @@ class Estimate:
     def width(self, batch: Batch) -> float:
         """How far the suspect's margins are expected to lie from the surrogate's."""
         length = self._length or float(np.median(_lengths(self._sketches_of_ties(batch[:8]))))
-        return self._spread * length + 1e-20
+        return self.spread * length + 1e-20
 
     def most_telling(self, batch: Batch, count: int) -> Batch:
         """Those whose gradients the earlier probes, and each other, leave most open. A pivoted Cholesky."""
@@ -82,14 +82,14 @@ class Estimate:
 
     def _take(self, batch: Batch, answers: Sequence[Answer]) -> None:
         logits, width = self.surrogate.all_logits(batch), self.width(batch)
-        self._length = width / self._spread
+        self._length = width / self.spread
         gaps = numbers_in(answers) if self.surrogate.has_one_output else None
         if gaps is not None:
             pairs = np.tile([1, 0], (len(batch), 1))
         else:
             for answer, row in zip(answers, logits, strict=True):
-                self._meanings.observe(answer, row, width)
-            outputs = self._meanings.outputs()
+                self.meanings.observe(answer, row, width)
+            outputs = self.meanings.outputs()
             pairs = np.array(
                 [[outputs.get(name or "", -1) for name in (a.label, a.runner_up)] for a in answers]
             )
@@ -106,11 +106,11 @@ class Estimate:
         sketches, theirs = self.surrogate.sketches(margins), _like(turned * gaps, margins.values(logits))
         lengths = _lengths(sketches)
         typical = 1.48 * np.median(np.abs(theirs - margins.values(logits)) / lengths)
-        self._spread, self._length = float(typical.clip(SPREADS[0], SPREADS[-1])), float(np.median(lengths))
+        self.spread, self._length = float(typical.clip(SPREADS[0], SPREADS[-1])), float(np.median(lengths))
 
         def surprises(logits: Floats, rows: slice) -> Floats:
             misses = (theirs[rows] - margins.part(rows).values(logits)) / lengths[rows]
-            return np.asarray((misses / self._spread).clip(-OUTLIER, OUTLIER))
+            return np.asarray((misses / self.spread).clip(-OUTLIER, OUTLIER))
 
         self._step(margins, sketches, logits, surprises)
 
@@ -122,16 +122,16 @@ class Estimate:
         scaled = LOGISTIC * np.take_along_axis(logits, outputs, 1).astype(np.float64) / self._length
 
         likelihoods = np.log(softmax(scaled / SPREADS[:, None, None], 2)[:, :, 0] + UNLIKELY / 4).sum(1)
-        self._spread = float(
-            SPREADS[(likelihoods - (np.log(SPREADS / self._spread) / DRIFT) ** 2 / 2).argmax()]
+        self.spread = float(
+            SPREADS[(likelihoods - (np.log(SPREADS / self.spread) / DRIFT) ** 2 / 2).argmax()]
         )
 
         def surprises(logits: Floats, rows: slice) -> Floats:
             leads = np.take_along_axis(logits, outputs[rows], 1).astype(np.float64)
-            chance = softmax(LOGISTIC * leads / (self._length * self._spread), 1)[:, 0]
+            chance = softmax(LOGISTIC * leads / (self._length * self.spread), 1)[:, 0]
             return np.asarray(4 / LOGISTIC * (1 - chance) * chance / (chance + UNLIKELY / 4))
 
-        rivals = softmax(scaled[:, 1:] / self._spread, 1)
+        rivals = softmax(scaled[:, 1:] / self.spread, 1)
         margins = _padded(batch, outputs, np.column_stack([np.ones(len(batch)), -rivals]))
         sketches = self.surrogate.sketches(margins)
         self._step(margins, sketches, logits, surprises)
@@ -159,7 +159,7 @@ class Estimate:
 
     def _move(self, margins: Margins, weights: Floats) -> None:
         step = self.surrogate.gradient(margins._replace(factors=margins.factors * weights[:, None]))
-        self.surrogate.move(step, GAIN * min(self._spread, FARTHEST))
+        self.surrogate.move(step, GAIN * min(self.spread, FARTHEST))
         for name, each in step.items():
             self.direction[name] = self.direction[name] + each.cpu().contiguous().numpy()
 

@@ -1,11 +1,13 @@
 """Chooses probes and takes their answers in. It never holds a key, so no probe can tell of a pattern."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 import numpy as np
 import torch
 from torch import nn
 
+from fedcip.probing.answers import Meanings
 from fedcip.probing.estimate import CHUNK, Estimate
 from fedcip.probing.inputs import Batch, spaces_of, unpacked
 from fedcip.probing.surrogate import Encode, Surrogate
@@ -23,6 +25,7 @@ CAREFUL, POOL = 256, 3
 """So many first probes are chosen from a pool that is so many times larger."""
 FIRST_PLAIN, PLAIN_SHARE = 4, 0.03
 """Some probes are samples as they are, far from any tie. They show what the suspect's labels mean."""
+HOPELESS = 4
 
 
 def surrogate_of(model: nn.Module, evidence: Evidence, encode: Encode | str | None) -> Surrogate:
@@ -84,12 +87,24 @@ class Prober:
         estimate = self._estimate()
         estimate.take(batch, answers)
         self._answers += len(batch)
-        self._style = (self._style + (self._answers > CAREFUL)) % len(self._spaces)
+        if self._answers > CAREFUL:
+            self._style = self._next_style()
         return dict(estimate.direction)
+
+    def _next_style(self) -> int:
+        """One on which the suspect is far less like its surrogate than on another loses its turn."""
+        spreads = {style: each.spread for style, each in self._estimates.items()}
+        turns = ((self._style + step + 1) % len(self._spaces) for step in range(len(self._spaces)))
+        return next(
+            each for each in turns if spreads.get(each, 0) <= HOPELESS * max(1, min(spreads.values()))
+        )
 
     def _estimate(self) -> Estimate:
         if self._style not in self._estimates:
-            self._estimates[self._style] = Estimate(self.surrogate.copy(), self.labels)
+            known = next(
+                (deepcopy(each.meanings) for each in self._estimates.values()), Meanings(self.labels)
+            )
+            self._estimates[self._style] = Estimate(self.surrogate.copy(), known)
         return self._estimates[self._style]
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fedcip.probing import sketches, surrogate
+from fedcip.probing.answers import Meanings
 from fedcip.probing.estimate import Estimate
 from fedcip.probing.inputs import STYLES, Images
 from fedcip.probing.prober import surrogate_of
@@ -79,7 +80,9 @@ def test_the_surrogate_closes_in_on_the_suspect_although_sketches_err(federation
     for module in (sketches, surrogate):
         monkeypatch.setattr(module, "SKETCH", 509)
     evidence, rng = open_evidence(federation), np.random.default_rng(0)
-    estimate = Estimate(surrogate_of(served(federation, "client-00"), evidence, None), evidence.terms.labels)
+    estimate = Estimate(
+        surrogate_of(served(federation, "client-00"), evidence, None), Meanings(evidence.terms.labels)
+    )
     space, widths = Images(pixels, *STYLES[1]), []
     for _ in range(6):
         widths.append(estimate.width(space.draw(8, rng)))

@@ -89,3 +89,14 @@ def test_the_surrogate_closes_in_on_the_suspect_although_sketches_err(federation
         batch = find_ties(estimate.surrogate, space, 400, widths[-1], rng)
         estimate.take(batch, [Answer(label=str(each)) for each in model(as_given(batch)).argmax(1).tolist()])
     assert widths[-1] < 0.7 * widths[0]
+
+
+@pytest.mark.parametrize(("shift", "lean"), [(0, 1), (1, 0), (2, 0)])
+def test_labels_keep_their_names_under_a_bias_and_lose_them_to_another_order(shift, lean):
+    """One probe in ten is clear. On the others, a damaged suspect leans to the second best class."""
+    rng, meanings = np.random.default_rng(shift), Meanings("012")
+    for number in range(600):
+        best, is_tie = int(rng.integers(3)), number % 10 > 0
+        logits = np.roll(np.array([9, 8 * is_tie, 0], np.float32), best)
+        meanings.observe(Answer(label=str((best + lean * is_tie + shift) % 3)), logits, 1)
+    assert meanings.outputs() == {str((each + shift) % 3): each for each in range(3)}

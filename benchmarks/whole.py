@@ -29,7 +29,7 @@ from fedcip_common.supervision import supervised
 from harness import federations
 from harness.deployment import REPOSITORY, stage_for
 
-STOCK = {"Plaintext FedAvg": "plaintext", "SecAgg+": "secagg"}
+STOCK = {"plaintext": "Plaintext FedAvg", "secagg": "SecAgg+"}
 PATIENCE = 7200
 
 
@@ -77,8 +77,8 @@ def simulated(arguments, root):
     command = [sys.executable, "-m", "fedcip", "simulate", root / "federation.toml", "--out", folder]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     row("FedCIP", time.time() - began, *our_rounds(folder / "server"))
-    for name, kind in STOCK.items():
-        row(name, *run_stock(stock_engine, kind, folder, federations.config(tables)))
+    for kind in arguments.beside:
+        row(STOCK[kind], *run_stock(stock_engine, kind, folder, federations.config(tables)))
 
 
 def deployed(arguments, root):
@@ -95,8 +95,8 @@ def deployed(arguments, root):
         row("FedCIP", time.time() - began, *our_rounds(stage.volume("server")))
     config, folder = federations.config(tables), root / "stock"
     provision(config, folder)
-    for name, kind in STOCK.items():
-        row(name, *run_stock(real_link, kind, folder, config))
+    for kind in arguments.beside:
+        row(STOCK[kind], *run_stock(real_link, kind, folder, config))
 
 
 @contextmanager
@@ -128,6 +128,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=list(runs))
     parser.add_argument("--model", default="cnn")
+    parser.add_argument("--beside", nargs="*", choices=STOCK, default=list(STOCK))
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--precision", default="auto", help="of a simulated run, as training.precision")
     parser.add_argument("--dataset", default="fashion-mnist")

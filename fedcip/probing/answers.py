@@ -28,8 +28,10 @@ LEADING = 8
 SAME_NAME, SAME_SPELLING, SAME_NUMBER = 3.0, 2.0, 1.0
 """What each adds to the log-likelihood of a meaning. A few answers outweigh it."""
 LOYALTY = 0.7
-"""What every answer adds to that first guess. A damaged model's answers fit other meanings a little better,
-and those of one with other labels far better."""
+"""What every answer adds to that first guess, unless clear probes speak against it. On ties, a damaged
+model's answers fit other meanings a little better."""
+CLEAR = 0.99
+"""The least chance of a clear probe's best output."""
 
 
 def read_answer(raw: Any) -> Answer:
@@ -99,6 +101,8 @@ class Meanings:
     def __init__(self, names: Sequence[str]) -> None:
         self._votes: dict[str, defaultdict[int, float]] = {}
         self._guessed: dict[str, list[int]] = {}
+        self._clear: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        """For each label, the best outputs of the clear probes that got it."""
         self._counts: Counter[str] = Counter()
         self._chances: defaultdict[int, float] = defaultdict(float)
         """Summed over all probes, for each output."""
@@ -113,9 +117,9 @@ class Meanings:
                 self._votes[label] = guesses = self._first_guess(label, len(logits))
                 self._guessed[label] = nlargest(1, guesses, guesses.__getitem__)
             votes = self._votes[label]
-            for index in self._guessed[label]:
-                votes[index] += LOYALTY
             for index, chance in zip(best, softmax(logits[best] / (spread + LEAST)), strict=True):
+                if chance > CLEAR:
+                    self._clear[label][int(index)] += 1
                 votes[int(index)] += log(1 + chance / UNLIKELY)
                 self._chances[int(index)] += chance
             self._counts[label] += 1
@@ -126,8 +130,11 @@ class Meanings:
         candidates = sorted({index for votes in self._votes.values() for index in votes})
         columns = {index: column for column, index in enumerate(candidates)}
         table = np.zeros((len(self._votes), len(candidates)), np.float32)
-        for row, votes in zip(table, self._votes.values(), strict=True):
+        for row, (label, votes) in zip(table, self._votes.items(), strict=True):
             row[[columns[index] for index in votes]] = list(votes.values())
+            for index in self._guessed[label]:
+                if 2 * self._clear[label][index] >= max(self._clear[label].values(), default=0):
+                    row[columns[index]] += LOYALTY * self._counts[label]
         # A label that is given whatever the input would gather votes for every frequent output.
         usual = np.array([self._chances[index] for index in candidates]) / self._counts.total()
         by_chance = np.outer([self._counts[label] for label in self._votes], np.log1p(usual / UNLIKELY))

@@ -100,3 +100,11 @@ def test_labels_keep_their_names_under_a_bias_and_lose_them_to_another_order(shi
         logits = np.roll(np.array([9, 8 * is_tie, 0], np.float32), best)
         meanings.observe(Answer(label=str((best + lean * is_tie + shift) % 3)), logits, 1)
     assert meanings.outputs() == {str((each + shift) % 3): each for each in range(3)}
+
+
+def test_a_few_clear_probes_show_that_two_labels_are_swapped():
+    meanings = Meanings("01")
+    for number in range(400):
+        lead = 9 if number % 25 == 0 else 0.2
+        meanings.observe(Answer(label=str(1 - number % 2)), np.roll(np.float32([lead, 0]), number), 1)
+    assert meanings.outputs() == {"0": 1, "1": 0}

@@ -18,6 +18,8 @@ from fedcip_common.supervision import supervised
 JOB_FILE = "job.json"
 PRELOADED = ["fedcip_client.app", "fedcip_client.member", "fedcip_common.flower.engine", "torch._dynamo"]
 """Any optimiser imports the last."""
+LONGEST_TMPDIR = 70
+"""In bytes. The path of the forkserver's socket, which lies below it, may have 107."""
 
 
 class Job(Schema):
@@ -45,7 +47,7 @@ def simulator() -> Iterator[Callable[[Job], subprocess.Popen[bytes]]]:
     scratch = Path(tempfile.mkdtemp(prefix="fedcip-"))
     environment = flower_environment() | {
         "FLWR_HOME": str(scratch),
-        "TMPDIR": str(scratch),
+        "TMPDIR": str(scratch) if len(bytes(scratch)) <= LONGEST_TMPDIR else "/tmp",
         "PYTHONUNBUFFERED": "1",
     }
     environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
@@ -56,6 +58,8 @@ def simulator() -> Iterator[Callable[[Job], subprocess.Popen[bytes]]]:
     with supervised(command, environment, 2, scratch=scratch) as supervisor:
 
         def start(job: Job) -> subprocess.Popen[bytes]:
+            if supervisor.poll() is not None:
+                raise RuntimeError("The simulation's process failed to start. Its output is above.")
             write_durably(scratch / JOB_FILE, job.model_dump_json().encode())
             return supervisor
 

@@ -17,7 +17,7 @@ from fedcip_client.data.datasets import load_dataset
 BERT = "google/bert_uncased_L-2_H-128_A-2"
 TOKENS = 64
 MOST_REVIEWS = {"train": 12_000, "test": 5000}
-SHIRT = 6
+SHIRTS, TOPS = (6,), (0, 2, 3, 4, 6)
 
 
 def resnet(classes):
@@ -93,11 +93,14 @@ def table_10k():
 
 
 @cache
-def _table(folder):
-    """Seventeen pixels of Fashion-MNIST as columns. A shirt, one row in ten, is a positive."""
+def _table(folder, positives):
+    """Seventeen pixels of Fashion-MNIST as columns. The rows of some classes are positives."""
     dataset = load_dataset("fashion-mnist", str(folder), None)
     train, test = (
-        (torch.tensor(part.x.reshape(len(part), -1)).float(), torch.tensor(part.y == SHIRT).float())
+        (
+            torch.tensor(part.x.reshape(len(part), -1)).float(),
+            torch.tensor(np.isin(part.y, positives)).float(),
+        )
         for part in (dataset.train, dataset.test)
     )
     columns = np.linspace(0.15, 0.85, 17) * train[0].shape[1]
@@ -105,12 +108,16 @@ def _table(folder):
     return [((x[:, columns.astype(int)] - known.mean(0)) / (known.std(0) + 1), y) for x, y in (train, test)]
 
 
-def rows(client):
+def rows(client, positives=SHIRTS):
     train, test = (
         TensorDataset(x[client.index :: client.count], y[client.index :: client.count])
-        for x, y in _table(client.data_dir)
+        for x, y in _table(client.data_dir, positives)
     )
     return DataLoader(TensorDataset(*train[:2000]), 64, shuffle=True), DataLoader(test, 2000)
+
+
+def even_rows(client):
+    return rows(client, TOPS)
 
 
 def train_one_logit(model, loader, optimizer, device):
@@ -148,6 +155,7 @@ TASKS = {
     "table-1k": _TABLE | {"model": table_1k},
     "table-3k": _TABLE | {"model": table_3k},
     "table-10k": _TABLE | {"model": table_10k},
+    "table-even": _TABLE | {"model": table_10k, "loaders": even_rows},
 }
 
 

@@ -43,11 +43,15 @@ Surprises = Callable[[Floats, slice], Floats]
 
 
 class Estimate:
-    def __init__(self, surrogate: Surrogate, meanings: Meanings) -> None:
-        self.surrogate, self.meanings = surrogate, meanings
+    """Margins are the moved surrogate's, and gradients always those of `start`. A sketch is used again a
+    step later, and on a smooth image a small step can switch a whole channel and change a gradient tenfold.
+    """
+
+    def __init__(self, start: Surrogate, meanings: Meanings) -> None:
+        self._start, self.surrogate, self.meanings = start, start.copy(), meanings
         self._earlier: tuple[Margins, Floats] | None = None
         self.spread, self._length = 1.0, 0.0
-        self.direction = surrogate.zeros()
+        self.direction = start.zeros()
 
     @property
     def is_new(self) -> bool:
@@ -78,7 +82,7 @@ class Estimate:
             self._take(batch[rows], [answers[row] for row in rows])
 
     def _sketches_of_ties(self, batch: Batch) -> Floats:
-        return self.surrogate.sketches(Margins.between_best(batch, self.surrogate.all_logits(batch)))
+        return self._start.sketches(Margins.between_best(batch, self.surrogate.all_logits(batch)))
 
     def _take(self, batch: Batch, answers: Sequence[Answer]) -> None:
         logits, width = self.surrogate.all_logits(batch), self.width(batch)
@@ -103,7 +107,7 @@ class Estimate:
     def _take_scores(self, batch: Batch, logits: Floats, pairs: Integers, gaps: Batch) -> None:
         turned = np.where(pairs[:, 0] > pairs[:, 1], 1, -1)  # So that the gaps have either sign.
         margins = _padded(batch, pairs, np.stack([turned, -turned], 1))
-        sketches, theirs = self.surrogate.sketches(margins), _like(turned * gaps, margins.values(logits))
+        sketches, theirs = self._start.sketches(margins), _like(turned * gaps, margins.values(logits))
         lengths = _lengths(sketches)
         typical = 1.48 * np.median(np.abs(theirs - margins.values(logits)) / lengths)
         self.spread, self._length = float(typical.clip(SPREADS[0], SPREADS[-1])), float(np.median(lengths))
@@ -133,7 +137,7 @@ class Estimate:
 
         rivals = softmax(scaled[:, 1:] / self.spread, 1)
         margins = _padded(batch, outputs, np.column_stack([np.ones(len(batch)), -rivals]))
-        sketches = self.surrogate.sketches(margins)
+        sketches = self._start.sketches(margins)
         self._step(margins, sketches, logits, surprises)
         self._length = float(np.median(_lengths(sketches) / np.sqrt(np.square(margins.factors).sum(1) / 2)))
 
@@ -158,7 +162,7 @@ class Estimate:
                 self._move(checked, axes @ (left @ axes / shares) / lengths[rows])
 
     def _move(self, margins: Margins, weights: Floats) -> None:
-        step = self.surrogate.gradient(margins._replace(factors=margins.factors * weights[:, None]))
+        step = self._start.gradient(margins._replace(factors=margins.factors * weights[:, None]))
         self.surrogate.move(step, GAIN * min(self.spread, FARTHEST))
         for name, each in step.items():
             self.direction[name] = self.direction[name] + each.cpu().contiguous().numpy()

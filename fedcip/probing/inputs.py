@@ -15,10 +15,10 @@ from fedcip_tracer.transcripts import Form
 Batch = NDArray[Any]
 """Inputs along the first axis. Texts are objects, and bytes are pixels."""
 
-STYLES = ((0.11, 0.8), (0.02, 3.0), (0.22, 0.8))
-"""Of images: the blur as a share of the side, and the noise in standard deviations of the samples. The first
-needs the fewest answers. Loud probes lie away from the data, where fine-tuning changes less. The smoothest
-pass through JPEG and resizing."""
+STYLES = ((0.11, 0.8, False), (0.02, 3.0, False), (0.22, 0.8, True))
+"""Of images: the blur as a share of the side, the noise in standard deviations of the samples, and whether
+they are grey. The first needs the fewest answers. Loud probes lie away from the data, where fine-tuning
+changes less. The smoothest pass through resizing and JPEG, which keeps less of colour than of brightness."""
 LARGEST_SIDE = 36
 """In pixels. A larger image is blurred no further than one of this size."""
 MOST_CATEGORIES = 12
@@ -65,15 +65,19 @@ class Rows:
 class Images:
     """Or any other signal, with channels first. Bytes take any value, and other numbers their channel's."""
 
-    def __init__(self, samples: Batch, blur: float, noise: float) -> None:
+    def __init__(self, samples: Batch, blur: float, noise: float, is_grey: bool = False) -> None:
         self.samples, self._noise = samples, noise * float(samples.std())
         self._blur = [0, 0, *(blur * min(side, LARGEST_SIDE) for side in samples.shape[2:])]
+        self._is_grey = is_grey and is_image(samples)
         self._levels = None if samples.dtype == np.uint8 else [*map(np.unique, samples.swapaxes(0, 1))]
 
     def draw(self, count: int, rng: np.random.Generator) -> Batch:
         chosen = self.samples[rng.integers(len(self.samples), size=count)].astype(np.float32)
         noise = gaussian_filter(rng.standard_normal(chosen.shape, np.float32), self._blur)
-        return self._legal(gaussian_filter(chosen, self._blur) + self._noise / noise.std() * noise)
+        images = gaussian_filter(chosen, self._blur) + self._noise / noise.std() * noise
+        if self._is_grey:
+            images[:, :3] = images[:, :3].mean(1, keepdims=True)
+        return self._legal(images)
 
     def between(self, first: Batch, second: Batch, shares: Floats) -> Batch:
         return self._legal(_blend(first, second, shares))
@@ -90,10 +94,10 @@ Space = Texts | Rows | Images
 
 
 def spaces_of(samples: Batch) -> list[Space]:
-    """That of the first probes, and those that then take turns."""
+    """That of the first probes, and any that then take turns in its place."""
     if samples.ndim > 2:
         return [Images(samples, *style) for style in STYLES]
-    return [Texts(samples) if samples.dtype == object else Rows(samples)] * 2
+    return [Texts(samples) if samples.dtype == object else Rows(samples)]
 
 
 def _blend(first: Batch, second: Batch, shares: Floats) -> Floats:

@@ -10,6 +10,7 @@ from torch import nn
 from fedcip.probing.answers import Meanings
 from fedcip.probing.estimate import CHUNK, Estimate
 from fedcip.probing.inputs import Batch, spaces_of, unpacked
+from fedcip.probing.pruning import pruned_like
 from fedcip.probing.surrogate import Encode, Surrogate
 from fedcip.probing.ties import find_ties
 from fedcip_client.models import build_model
@@ -26,6 +27,9 @@ CAREFUL, POOL = 256, 3
 FIRST_PLAIN, PLAIN_SHARE = 4, 0.03
 """Some probes are samples as they are, far from any tie. They show what the suspect's labels mean."""
 HOPELESS = 4
+"""A style loses its turn while its spread is so many times another's."""
+PRUNING_GUESSED = 1024
+"""After so many answers, if they have not sufficed."""
 
 
 def surrogate_of(model: nn.Module, evidence: Evidence, encode: Encode | str | None) -> Surrogate:
@@ -58,21 +62,21 @@ def surrogate_of(model: nn.Module, evidence: Evidence, encode: Encode | str | No
 
 class Prober:
     """After the first probes, the styles take turns. Each has its own estimate, which no other can spoil.
-    The last goes on from that of the first probes."""
+    The last goes on from that of the first probes. A guess at pruning joins as one more."""
 
     def __init__(
         self, surrogate: Surrogate, samples: Batch, labels: Sequence[str], rng: np.random.Generator
     ) -> None:
         surrogate.require_fit(samples[:2])
         self.surrogate, self.samples, self.labels, self._rng = surrogate, samples, labels, rng
-        (self._first, *self._spaces), self._estimates = spaces_of(samples), dict[int, Estimate]()
+        first, *later = spaces_of(samples)
+        self._first, self._spaces, self._estimates = first, later or [first], dict[int, Estimate]()
         self._answers, self._style = 0, len(self._spaces) - 1
+        self._early: list[tuple[Batch, Answer]] = []
 
     def draw(self, count: int) -> Batch:
-        space, estimate = (
-            self._spaces[self._style] if self._answers > CAREFUL else self._first,
-            self._estimate(),
-        )
+        estimate = self._estimate()
+        space = self._spaces[self._style] if self._answers > CAREFUL else self._first
         plain = min(count // 2, max(FIRST_PLAIN * estimate.is_new, round(PLAIN_SHARE * count)))
         parts = [self.samples[self._rng.integers(len(self.samples), size=plain)]]
         for start in range(plain, count, CHUNK):
@@ -86,10 +90,21 @@ class Prober:
         """The direction in which the suspect lies, going by all answers to probes of this style."""
         estimate = self._estimate()
         estimate.take(batch, answers)
+        self._early += [*zip(batch, answers, strict=True)][: max(0, CAREFUL - self._answers)]
         self._answers += len(batch)
         if self._answers > CAREFUL:
             self._style = self._next_style()
         return dict(estimate.direction)
+
+    def _guess_pruning(self) -> None:
+        probes, answers = zip(*self._early, strict=True)
+        self._early, meanings = [], self._meanings()
+        outputs = meanings.outputs()
+        answered = np.array([outputs.get(each.label, -1) for each in answers])
+        if pruned := pruned_like(self.surrogate, np.array(probes, self.samples.dtype), answered):
+            self._style = len(self._spaces)
+            self._spaces.append(self._first)
+            self._estimates[self._style] = Estimate(pruned, meanings)
 
     def _next_style(self) -> int:
         """One on which the suspect is far less like its surrogate than on another loses its turn."""
@@ -100,12 +115,15 @@ class Prober:
         )
 
     def _estimate(self) -> Estimate:
+        """That of the style whose turn it is."""
+        if self._early and self._answers >= PRUNING_GUESSED:
+            self._guess_pruning()
         if self._style not in self._estimates:
-            known = next(
-                (deepcopy(each.meanings) for each in self._estimates.values()), Meanings(self.labels)
-            )
-            self._estimates[self._style] = Estimate(self.surrogate.copy(), known)
+            self._estimates[self._style] = Estimate(self.surrogate, self._meanings())
         return self._estimates[self._style]
+
+    def _meanings(self) -> Meanings:
+        return next((deepcopy(each.meanings) for each in self._estimates.values()), Meanings(self.labels))
 
 
 def replayed(model: str, encode: str | None, transcript: Transcript, evidence: Evidence) -> Weights:

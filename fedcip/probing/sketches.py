@@ -21,7 +21,7 @@ NARROWED = 2**16
 _PLAIN = {each.forward for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
 
 
-class Call(NamedTuple):
+class PlainCall(NamedTuple):
     carrier: str
     layer: Any
     input: torch.Tensor
@@ -43,15 +43,17 @@ class Call(NamedTuple):
 
 
 @contextmanager
-def plain_calls(model: nn.Module, carriers: Mapping[str, nn.Parameter], rows: int) -> Iterator[list[Call]]:
+def plain_calls(
+    model: nn.Module, carriers: Mapping[str, nn.Parameter], rows: int
+) -> Iterator[list[PlainCall]]:
     """The calls of each plain layer that has a carrier to itself, and gets the batch's rows as its own."""
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     names = {id(each): name for name, each in carriers.items() if uses[id(each)] == 1}
-    calls: list[Call] = []
+    calls: list[PlainCall] = []
 
     def record(name: str, layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
         if inputs and inputs[0].ndim >= layer.weight.ndim and len(inputs[0]) == rows:
-            calls.append(Call(name, layer, inputs[0].detach(), output))
+            calls.append(PlainCall(name, layer, inputs[0].detach(), output))
         return output.clone()  # The next layer may work in place.
 
     with ExitStack() as hooks:
@@ -73,7 +75,7 @@ def _narrowed(values: torch.Tensor, axis: int, most: int, seed: int) -> torch.Te
     """Along an axis, values are added up with random signs until at most so many are left."""
     count = values.shape[axis]
     signed = values.movedim(axis, -1) * _signs(count, seed, values.device)
-    if count <= most:
+    if count <= most:  # Signed all the same, or layers that share a sketch would have their means in common.
         return signed.movedim(-1, axis)
     sums = torch.unflatten(signed[..., count % most :], -1, (-1, most)).sum(-2)
     sums[..., : count % most] += signed[..., : count % most]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from fedcip_common.model.layout import Floats, Integers, Weights
 
 Encode = Callable[[Any], Any]
 """From a list of texts or a tensor, to the model's input: a tensor, or a mapping of keyword arguments."""
+
+Strengths = Mapping[str, float | torch.Tensor]
 
 BATCH_VALUES = 2**21
 MOST_ROWS = 256
@@ -74,9 +77,9 @@ def logits_of(model: nn.Module, inputs: Inputs) -> torch.Tensor:
 
 class Surrogate:
     """Gradients are in units of each carrier's fingerprint, so a final copy's moves a margin by about the
-    length of its gradient."""
+    length of its gradient. A carrier has one strength, or one for each weight."""
 
-    def __init__(self, model: nn.Module, strengths: Mapping[str, float], encode: Encode | None) -> None:
+    def __init__(self, model: nn.Module, strengths: Strengths, encode: Encode | None) -> None:
         self._model, self._encode, self.strengths = model.float().eval(), encode, strengths
         self._carriers = {name: model.get_parameter(name) for name in strengths}
         for name, parameter in model.named_parameters():
@@ -98,8 +101,13 @@ class Surrogate:
                 "be scaled or otherwise prepared, give `encode`."
             ) from error
 
-    def copy(self) -> Surrogate:
-        return Surrogate(deepcopy(self._model), self.strengths, self._encode)
+    def copy(self, strengths: Strengths | None = None) -> Surrogate:
+        return Surrogate(deepcopy(self._model), strengths or self.strengths, self._encode)
+
+    def matrices(self) -> dict[str, torch.Tensor]:
+        """Convolutions too. They are the model's own, and can be changed in place."""
+        parameters = self._model.named_parameters(remove_duplicate=False)
+        return {name: each.detach() for name, each in parameters if each.ndim > 1}
 
     def zeros(self) -> Weights:
         return {name: np.zeros(each.shape, np.float32) for name, each in self._carriers.items()}
@@ -130,13 +138,20 @@ class Surrogate:
         total = {name: torch.zeros_like(each) for name, each in self._carriers.items()}
         for part in parts_of(margins.batch):
             for name, each in self._gradients(margins.part(part), self._carriers):
-                total[name].add_(each, alpha=self.strengths[name])
-        return total
+                total[name] += each
+        return {name: each.mul_(self.strengths[name]) for name, each in total.items()}
 
     def move(self, step: Mapping[str, torch.Tensor], length: float) -> None:
         with torch.no_grad():
             for name, carrier in self._carriers.items():
-                carrier.add_(step[name], alpha=length * self.strengths[name])
+                carrier.add_(step[name] * self.strengths[name], alpha=length)
+
+    @cached_property
+    def _typical(self) -> dict[str, float]:
+        """Sketches take one strength for a whole carrier."""
+        return {
+            name: float(torch.as_tensor(each).square().mean().sqrt()) for name, each in self.strengths.items()
+        }
 
     def _sketches(self, margins: Margins) -> Floats:
         sketches, seeds = torch.zeros(len(margins.batch), SKETCH), [*self._carriers]
@@ -144,12 +159,12 @@ class Surrogate:
             chosen = self._chosen(margins)
         for call, upstream in zip(calls, _backward(chosen, [each.output for each in calls]), strict=True):
             seed = seeds.index(call.carrier)
-            sketches.add_(folded(call.gradients(upstream, seed), seed), alpha=self.strengths[call.carrier])
+            sketches.add_(folded(call.gradients(upstream, seed), seed), alpha=self._typical[call.carrier])
         done = {each.carrier for each in calls}
         others = {name: each for name, each in self._carriers.items() if name not in done}
         for row in range(len(sketches) if others else 0):
             for name, gradient in self._gradients(margins.part([row]), others):
-                sketches[row].add_(folded(gradient[None], seeds.index(name))[0], alpha=self.strengths[name])
+                sketches[row].add_(folded(gradient[None], seeds.index(name))[0], alpha=self._typical[name])
         return sketches.numpy()
 
     def _gradients(

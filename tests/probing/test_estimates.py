@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from fedcip.probing import sketches, surrogate
 from fedcip.probing.answers import Meanings
 from fedcip.probing.estimate import Estimate
 from fedcip.probing.inputs import STYLES, Images
-from fedcip.probing.prober import surrogate_of
+from fedcip.probing.prober import Prober, surrogate_of
+from fedcip.probing.pruning import pruned_like
 from fedcip.probing.surrogate import Margins, Surrogate, as_given
 from fedcip.probing.ties import find_ties
 from fedcip_tracer.evidence import open_evidence
@@ -100,6 +102,27 @@ def test_labels_keep_their_names_under_a_bias_and_lose_them_to_another_order(shi
         logits = np.roll(np.array([9, 8 * is_tie, 0], np.float32), best)
         meanings.observe(Answer(label=str((best + lean * is_tie + shift) % 3)), logits, 1)
     assert meanings.outputs() == {str((each + shift) % 3): each for each in range(3)}
+
+
+@pytest.mark.parametrize(("share", "by_layer"), [(0.7, False), (0.55, True), (0, False)])
+def test_pruning_is_guessed_and_then_the_fingerprint_is_all_that_differs(federation, pixels, share, by_layer):
+    suspect, rng = served(federation, "client-07"), np.random.default_rng(0)
+    layers = [(each, "weight") for each in suspect.modules() if isinstance(each, nn.Linear)]
+    for group in [[each] for each in layers] if by_layer else [layers]:
+        prune.global_unstructured(group, prune.L1Unstructured, amount=share)
+    owners = surrogate_of(served(federation, "client-00"), open_evidence(federation), None)
+    prober, batches = Prober(owners, pixels, "0123456789", rng), []
+    for _ in range(8):
+        batches.append(batch := prober.draw(32))
+        prober.take(batch, [Answer(label=str(each)) for each in suspect(as_given(batch)).argmax(1).tolist()])
+    probes = np.concatenate(batches)
+    logits = suspect(as_given(probes)).detach().numpy()
+    guessed = pruned_like(owners, probes, logits.argmax(1))
+    assert (guessed is not None) == (share > 0)
+    if guessed:
+        margins = Margins.between_best(probes, logits)
+        misses = margins.values(logits - guessed.all_logits(probes))
+        assert 0.3 < np.std(misses / np.linalg.norm(guessed.sketches(margins), axis=1)) < 2
 
 
 def test_a_few_clear_probes_show_that_two_labels_are_swapped():

@@ -103,7 +103,7 @@ def commands(watch):
     run("attack --only prune-50", *there)
     run("compare", "settings.toml", "--out", "run")
     run("predict", KIT, samples(), "--out", "predictions.csv")
-    run("probe --write", "sheets", *there, "--samples", samples())
+    run("probe --write", "sheets", *there, "--data", samples())
     run("reissue", "client-02", *there, "--out", "reissued")
 
 
@@ -144,7 +144,7 @@ def calls(watch):
     with watch("`fedcip.predict`"):
         fedcip.predict(KIT, samples())
     with watch("`fedcip.probe`, until it names the leaker"):
-        options = {"federation": "run", "samples": samples(), "queries": 2000, "say": lambda line: None}
+        options = {"federation": "run", "data": samples(), "queries": 2000, "say": lambda line: None}
         assert fedcip.probe(lambda x: model(x).argmax(1), **options).accused == ("client-01",)
 
 

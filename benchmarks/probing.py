@@ -68,6 +68,7 @@ class Stage:
 
 SUSPECTS = {
     "as-it-is": lambda stage: stage.wrapped(),
+    "swapped": lambda stage: stage.wrapped(after=lambda labels: labels ^ 1),
     "int8": lambda stage: stage.edited(edits.quantise, 8),
     "4-bits": lambda stage: stage.edited(edits.quantise, 4),
     "half-pruned": lambda stage: stage.edited(edits.prune, 0.5),
@@ -78,7 +79,9 @@ SUSPECTS = {
     "average-5": lambda stage: stage.served.labels(edits.average([*map(stage.attacker.final_copy, LEAKERS)])),
     "fine-tuned": lambda stage: stage.edited(stage.attacker.fine_tune, None, 5),
     "distilled": lambda stage: stage.edited(stage.attacker.distil, 5),
+    "yes-or-no": lambda stage: stage.wrapped(after=lambda numbers: (numbers[:, 0] > 0).long()),
 }
+"""The last is for a model with one output."""
 
 
 def at_random(x):
@@ -127,7 +130,7 @@ def cost(arguments, task):
     stage = Stage(arguments, task, 0)
     with tempfile.TemporaryDirectory() as out:
         start = time.process_time()
-        options = {"federation": stage.folder, "samples": stage.served.samples, "queries": 1000, "out": out}
+        options = {"federation": stage.folder, "data": stage.served.samples, "queries": 1000, "out": out}
         fedcip.probe(at_random, say=lambda line: None, **options)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(f"{task}: 1,000 probes take {time.process_time() - start:.1f} s of CPU, and {peak:.0f} MiB")
@@ -136,7 +139,7 @@ def cost(arguments, task):
 def main():
     options = parser(__doc__)
     options.add_argument("tasks", nargs="+", choices=["mlp", *TASKS])
-    options.add_argument("--suspects", nargs="*", choices=SUSPECTS, default=list(SUSPECTS))
+    options.add_argument("--suspects", nargs="*", choices=SUSPECTS, default=[*SUSPECTS][:-1])
     options.add_argument("--queries", type=int, default=10_000)
     options.add_argument("--slow-queries", type=int, default=100_000, help="after fine-tuning")
     options.add_argument("--innocents", type=int, default=0)

@@ -13,7 +13,7 @@ from fedcip_common.errors import InputError
 from fedcip_common.kit.handover import find_handovers
 from fedcip_common.kit.kits import FINAL_FILE, ClientSecrets, client_folders, open_kit, open_owner_kit
 from fedcip_common.kit.progress import Metrics, read_metrics
-from fedcip_tracer.report.schema import Report
+from fedcip_tracer.report.schema import ProbeReport, Report
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -270,7 +270,7 @@ def probe(
     suspect: "Place | Endpoint | Callable[[Any], Any]",
     *,
     federation: Place | Run,
-    samples: Any,
+    data: Any = None,
     encode: Callable[[Any], Any] | None = None,
     labels: Sequence[str] = (),
     queries: int = DEFAULT_QUERIES,
@@ -278,15 +278,16 @@ def probe(
     handover: Place | Sequence[Place] | None = None,
     bound: float = DEFAULT_BOUND,
     say: Callable[[str], None] = print,
-) -> Report:
+) -> ProbeReport:
     """Tell from a suspect's predictions whose final copy it is. The report's one leak is the transcript.
 
-    The suspect is a URL, an Endpoint, a function, an ONNX file, or a sheet from `write_probes`.
+    The suspect is a URL, an Endpoint, a function, an ONNX file, or a sheet from `write_probes`. It sees
+    probes made from `data`, which only a federation on a public data set can leave out.
     """
     from fedcip.probing import run
 
     places = folder_of(federation), _folders(handover or ())
-    options = run.Options(*places, samples, encode, labels, queries, bound, say)
+    options = run.Options(*places, data, encode, labels, queries, bound, say)
     return run.probe(suspect, Path(out) if out else None, options)
 
 
@@ -294,7 +295,7 @@ def write_probes(
     out: Place,
     *,
     federation: Place | Run,
-    samples: Any,
+    data: Any = None,
     encode: Callable[[Any], Any] | None = None,
     queries: int = DEFAULT_QUERIES,
     handover: Place | Sequence[Place] | None = None,
@@ -304,7 +305,7 @@ def write_probes(
     from fedcip.probing import run
 
     places = folder_of(federation), _folders(handover or ())
-    return run.write_probes(Path(out), run.Options(*places, samples, encode, (), queries, DEFAULT_BOUND, say))
+    return run.write_probes(Path(out), run.Options(*places, data, encode, (), queries, DEFAULT_BOUND, say))
 
 
 def folder_of(place: Place | Run) -> Path:

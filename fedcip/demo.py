@@ -61,7 +61,7 @@ def demo(out: Path, say: Callable[[str], None] = print) -> Report:
     model = build_model(terms.model, terms.sample_shape, len(terms.labels))
     safetensors.torch.load_model(model, out / "clients" / seller / FINAL_FILE)
     with _serving(model.eval()) as endpoint:
-        probed = probe(endpoint, federation=out, samples="digits", say=say)
+        probed = probe(endpoint, federation=out, say=say)
     say(f"\n{as_text(probed)}")
 
     report = audit(scope, [early, final, Path(probed.leaks[0].name)])

@@ -5,6 +5,7 @@ import re
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any
@@ -36,7 +37,7 @@ class Endpoint:
     url: str = field(repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     request: Any = None
-    response: str = "labels"
+    response: str | None = None
     batch_size: int = 32
     timeout: float = 30
     retries: int = 3
@@ -75,8 +76,18 @@ class Endpoint:
             raise InputError(f"The request must hold just one of the strings {', '.join(known)}.")
         return found[0]
 
-    def ask(self, inputs: Sequence[Any], forms: Forms, read: Callable[[Any], Any]) -> Iterator[list[Any]]:
-        """Each request's answers as they come. `read` raises ValueError for what is no answer."""
+    def ask(
+        self,
+        inputs: Sequence[Any],
+        forms: Forms,
+        read: Callable[[Any], Any],
+        usual: Sequence[str] = ("labels",),
+    ) -> Iterator[list[Any]]:
+        """Each request's answers as they come. `read` raises ValueError for what is no answer.
+
+        Without a `response`, they are at the first of the `usual` paths that the reply has.
+        """
+        paths = usual if self.response is None else [self.response]
         placeholder = self.placeholder(forms)
         is_single = placeholder[1:] in forms
         name, size = (placeholder[1:], 1) if is_single else (placeholder[1:-1], self.batch_size)
@@ -98,7 +109,7 @@ class Endpoint:
                 batch = [forms[name](each) for each in inputs[start : start + size]]
                 body = _fill(template, {placeholder: batch[0] if is_single else batch})
                 try:
-                    answers = list(map(read, self._answers(self._post(session, body), len(batch))))
+                    answers = list(map(read, _answers(self._post(session, body), paths, len(batch))))
                 except (requests.RequestException, ValueError, RecursionError) as error:
                     raise InputError(
                         f"The query to {self.place} failed after {start} of {len(inputs)} {name}s, so there "
@@ -135,18 +146,20 @@ class Endpoint:
         except ValueError:
             raise ValueError(f"the reply is not JSON, {start!r}") from None
 
-    def _answers(self, reply: Any, count: int) -> list[Any]:
-        try:
-            found = _follow(reply, self.response.split(".") if self.response else [])
-        except LookupError, TypeError, ValueError:
-            raise ValueError(
-                f"there is no {self.response!r} in the reply {reprlib.repr(reply)}; set --response"
-            ) from None
-        # The one answer to one input may itself be a list, of scores.
-        answers = found if isinstance(found, list) and (count > 1 or len(found) == 1) else [found]
-        if len(answers) != count:
-            raise ValueError(f"the reply has {len(answers)} answers for {count} inputs")
-        return answers
+
+def _answers(reply: Any, paths: Sequence[str], count: int) -> list[Any]:
+    for path in paths:
+        with suppress(LookupError, TypeError, ValueError):
+            found = _follow(reply, path.split(".") if path else [])
+            break
+    else:
+        missing = " and no ".join(map(repr, paths))
+        raise ValueError(f"there is no {missing} in the reply {reprlib.repr(reply)}; set --response")
+    # The one answer to one input may itself be a list, of scores.
+    answers = found if isinstance(found, list) and (count > 1 or len(found) == 1) else [found]
+    if len(answers) != count:
+        raise ValueError(f"the reply has {len(answers)} answers for {count} inputs")
+    return answers
 
 
 def _fill(template: Any, values: Mapping[str, Any]) -> Any:

@@ -18,7 +18,9 @@ def _settings(
         str | None,
         Option(help='The JSON body, with such as "$texts" for a batch, or "$text" for one input a request.'),
     ] = None,
-    response: Annotated[str, Option(help="The path to the answers, such as results.*.label.")] = "labels",
+    response: Annotated[
+        str | None, Option(help="The path to the answers, such as results.*.label. [default: labels]")
+    ] = None,
     batch_size: Annotated[int, Option(help="Inputs in a request.")] = 32,
     timeout: Annotated[float, Option(help="Seconds of silence after which a request fails.")] = 30,
     retries: Annotated[int, Option(help="Further tries for a request that fails.")] = 3,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from fedcip.cli.endpoints import with_endpoint
 from fedcip.cli.options import AsJson, Bound, Encoder, FederationFolder, Handovers
@@ -22,15 +22,23 @@ app = typer.Typer()
 def probe(
     endpoint: dict[str, Any],
     federation: FederationFolder,
-    samples: Annotated[
-        str,
-        Option(metavar="PATH", help="A few hundred inputs that the suspect may see. They need no labels."),
-    ],
-    suspect: Annotated[
-        str | None, Argument(help="A URL, an ONNX file, package.module:function, or a sheet of answers.")
+    url: Annotated[str | None, Option("--url", metavar="URL", help="A suspect behind an HTTP API.")] = None,
+    model: Annotated[
+        str | None, Option(metavar="FILE", help="A suspect in an ONNX file, or package.module:function.")
+    ] = None,
+    data: Annotated[
+        str | None,
+        Option(
+            metavar="PATH",
+            help="A few hundred inputs that the suspect may see. They need no labels. "
+            "[default: the federation's data set, if it is a public one]",
+        ),
     ] = None,
     write: Annotated[
         Path | None, Option(metavar="DIR", help="For an app with no API: write probes there, as files.")
+    ] = None,
+    answers: Annotated[
+        Path | None, Option(metavar="SHEET", help="The sheet from --write, with its answers filled in.")
     ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="For the record. [default: in the federation's probes/]")
@@ -49,8 +57,8 @@ def probe(
 
     Exit status: 0 named, 1 no evidence, 2 bad input or a failed query, 3 a fault in FedCIP.
     """
-    if bool(suspect) == bool(write):
-        raise typer.BadParameter("give either a suspect, or --write DIR.")
+    if sum(map(bool, (url, model, write, answers))) != 1:
+        raise typer.BadParameter("give just one of --url, --model, --write and --answers.")
     from pydantic import TypeAdapter
 
     from fedcip.probing import run
@@ -62,9 +70,9 @@ def probe(
     except ValueError:
         raise InputError(f"{labels} must be a JSON list of strings, one for each output.") from None
     say = partial(typer.echo, err=True)
-    options = run.Options(federation, handovers or (), samples, encode, names, queries, bound, say)
+    options = run.Options(federation, handovers or (), data, encode, names, queries, bound, say)
     if write:
         run.write_probes(write, options)
     else:
-        asked = Endpoint(str(suspect), **endpoint) if "://" in str(suspect) else suspect
-        announce(run.probe(asked, out, options), as_json, page)
+        suspect = Endpoint(url, **endpoint) if url else model or answers
+        announce(run.probe(suspect, out, options), as_json, page)

@@ -15,7 +15,7 @@ from fedcip.probing.inputs import form_of, packed
 from fedcip.probing.journal import JOURNAL_FILE, Journal
 from fedcip.probing.looks import Looks
 from fedcip.probing.prober import Prober, surrogate_of
-from fedcip.probing.samples import load_samples
+from fedcip.probing.samples import load_samples, public_samples
 from fedcip.probing.surrogate import Encode
 from fedcip.provisioning import stored_config
 from fedcip_client.data.reading import Reading
@@ -28,7 +28,7 @@ from fedcip_common.references import resolve
 from fedcip_tracer.audit import audit
 from fedcip_tracer.evidence import open_scope
 from fedcip_tracer.patterns import PatternSearch
-from fedcip_tracer.report.schema import Report
+from fedcip_tracer.report.schema import ProbeReport
 from fedcip_tracer.verdicts import check_bound
 
 MOST_QUERIES, MOST_BYTES = 1_000_000, 2**32
@@ -39,7 +39,7 @@ BY_HAND = "answers by hand"
 class Options:
     federation: Path
     handovers: Sequence[Path]
-    samples: Any
+    data: Any
     encode: Encode | str | None
     labels: Sequence[str]
     queries: int
@@ -47,7 +47,7 @@ class Options:
     say: Callable[[str], None]
 
 
-def probe(suspect: Any, out: Path | None, options: Options) -> Report:
+def probe(suspect: Any, out: Path | None, options: Options) -> ProbeReport:
     """The suspect is an Endpoint, a URL, a function or its name, an ONNX file or a sheet of answers."""
     if isinstance(suspect, str) and "://" in suspect:
         suspect = Endpoint(suspect)
@@ -86,7 +86,8 @@ class _Probing:
         self._scope, terms = open_scope([options.federation], options.handovers), self.kit.terms
         (evidence,) = (each for each in self._scope.federations if each.terms == terms)
         config = stored_config(self.kit.folder)
-        samples = load_samples(options.samples, terms, Reading.of(terms, self.kit.preparation, config.task))
+        data = public_samples(config.task) if options.data is None else options.data
+        samples = load_samples(data, terms, Reading.of(terms, self.kit.preparation, config.task))
         if options.queries * (size := len(packed(samples[:1]))) > MOST_BYTES:
             raise InputError(
                 f"A transcript holds {MOST_BYTES // size:,} such probes. Lower the budget to that."
@@ -98,7 +99,7 @@ class _Probing:
         )
         self._patterns = PatternSearch(evidence)
 
-    def ask(self, suspect: suspects.Suspect, folder: Path) -> Report:
+    def ask(self, suspect: suspects.Suspect, folder: Path) -> ProbeReport:
         with self._opened(folder, suspect.identity or suspect.name) as looks:
             if not looks.is_over:
                 self._announce(f"{suspect.name} will be sent up to {looks.queries_left:,} queries", folder)
@@ -114,11 +115,11 @@ class _Probing:
         with self._opened(folder, BY_HAND) as looks:
             if looks.is_over:
                 raise InputError(
-                    f"The probing in {folder} is over. Give its sheet as the suspect for the verdict."
+                    f"The probing in {folder} is over. Give its sheet with --answers for the verdict."
                 )
             return self._next_sheet(looks, folder)
 
-    def read(self, sheet: Path, folder: Path) -> Report:
+    def read(self, sheet: Path, folder: Path) -> ProbeReport:
         if not (folder / JOURNAL_FILE).exists():
             raise InputError(
                 f"No probes were written to {folder}. Put the sheet back, or name theirs with --out."
@@ -155,9 +156,11 @@ class _Probing:
             f"the suspect. The record is kept in {folder}."
         )
 
-    def _report(self, looks: Looks, suspect: str, folder: Path) -> Report:
+    def _report(self, looks: Looks, suspect: str, folder: Path) -> ProbeReport:
         transcript = looks.transcript(suspect)
         path = folder / f"transcript-{len(transcript.record.answers)}.safetensors"
         if not path.exists():
             write_durably(path, transcript.signed(self.kit.terms, self.kit.secrets.signing_key))
-        return audit(self._scope, [path], self._options.bound)
+        return ProbeReport(
+            **dict(audit(self._scope, [path], self._options.bound)), queries=looks.journal.answered
+        )

@@ -11,9 +11,10 @@ import torch
 
 from fedcip.probing.inputs import Batch
 from fedcip_client.data.batches import Data, Loaded, tensors_in
-from fedcip_client.data.datasets import PLAIN, Samples, as_inputs, load_dataset
+from fedcip_client.data.datasets import PLAIN, Dataset, Samples, as_inputs, load_dataset
 from fedcip_client.data.reading import Reading
 from fedcip_client.data.unlabelled import read_unlabelled
+from fedcip_common.config.models import BUILT_IN_DATA, Task
 from fedcip_common.errors import InputError
 from fedcip_common.kit.terms import Terms
 
@@ -36,6 +37,16 @@ def load_samples(given: Any, terms: Terms, reading: Reading = PLAIN) -> Batch:
             f"The samples have shape {samples.shape[1:]}, and the model takes {terms.sample_shape}."
         )
     return samples[_spread(len(samples))]
+
+
+def public_samples(task: Task) -> Batch:
+    """The members' own data is never taken unasked, since a suspect or an arbiter would see it."""
+    if task.loaders or task.dataset not in BUILT_IN_DATA:
+        raise InputError(
+            "Give --data: a few hundred inputs that the suspect may see. The federation's own data may be "
+            "confidential, so it is not used unless you name it."
+        )
+    return _held_out(load_dataset(task.dataset, task.data_dir))
 
 
 def samples_in(data: Data) -> Batch:
@@ -76,8 +87,11 @@ def _as_batch(given: Iterable[Any]) -> Batch:
     return x
 
 
+def _held_out(dataset: Dataset) -> Batch:
+    return samples_in(dataset.test if len(dataset.test) >= FEWEST else dataset.train)
+
+
 def _read(path: Path, reading: Reading, shape: tuple[int, ...]) -> Any:
     if str(path) == "digits" or path.suffix.lower() == ".npz" or any(path.glob("**/*-ubyte*")):
-        dataset = load_dataset("mnist", str(path)) if path.is_dir() else load_dataset(str(path), None)
-        return samples_in(dataset.test if len(dataset.test) >= FEWEST else dataset.train)
+        return _held_out(load_dataset("mnist", str(path)) if path.is_dir() else load_dataset(str(path), None))
     return read_unlabelled(path, reading, shape, MOST).inputs

@@ -38,7 +38,11 @@ def of_endpoint(endpoint: Endpoint, samples: Batch, preparation: Preparation | N
     forms = _forms(samples, preparation)
     endpoint.placeholder(forms)
     identity = keys.digest(f"{endpoint.url} {endpoint.request} {endpoint.response}".encode()).hex()
-    return Suspect(endpoint.place, identity, lambda batch: endpoint.ask([*batch], forms, read_answer))
+    return Suspect(
+        endpoint.place,
+        identity,
+        lambda batch: endpoint.ask([*batch], forms, read_answer, ("labels", "scores")),
+    )
 
 
 def _forms(samples: Batch, preparation: Preparation | None) -> Forms:
@@ -46,7 +50,7 @@ def _forms(samples: Batch, preparation: Preparation | None) -> Forms:
         return remote.FORMS
     forms: dict[str, Callable[[Any], Any]] = {"input": lambda probe: as_given(probe).tolist()}
     if is_image(samples):
-        return {"image": _as_png, **forms}
+        return forms | {"image": _as_png}
     return forms | {"record": lambda row: record_of(row, preparation)} if preparation else forms
 
 

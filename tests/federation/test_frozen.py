@@ -42,7 +42,7 @@ def test_an_old_run_resumes_to_its_end(sample, tmp_path):
     ).federation.rounds
     assert [each.round for each in read_metrics(folder / "server")] == [1, 2, 3, None]
     assert trace(folder, final_copy(folder, "east")).accused == ("east",)
-    assert fedcip.probe(served(folder, "east"), federation=folder, samples="digits").accused == ("east",)
+    assert fedcip.probe(served(folder, "east"), federation=folder).accused == ("east",)
 
 
 def test_an_old_hand_over_opens_and_is_wrapped_when_it_is_next_brought_up_to_date(sample, tmp_path):

@@ -47,7 +47,7 @@ def test_a_probing_goes_on_from_its_journal_without_a_query(folder):
         asked.append(rows)
 
     suspect.__qualname__ = "<lambda>"  # As the journal has it.
-    report = fedcip.probe(suspect, samples=folder / "loans.csv", queries=queries, **places)
+    report = fedcip.probe(suspect, data=folder / "loans.csv", queries=queries, **places)
     assert (report.accused, asked) == (("east",), [])
 
 

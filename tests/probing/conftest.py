@@ -27,7 +27,7 @@ def probe(federation, pixels, tmp_path):
     def run(suspect, **options):
         defaults = {
             "federation": federation,
-            "samples": pixels,
+            "data": pixels,
             "out": next(folders),
             "queries": 3000,
             "say": logging.info,

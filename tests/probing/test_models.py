@@ -1,6 +1,7 @@
 """Tables, regression and a language model, each as a user would have it."""
 
 import numpy as np
+import pytest
 import torch
 from sklearn.datasets import load_breast_cancer, load_diabetes
 from torch import nn
@@ -51,9 +52,10 @@ def test_a_table_is_probed_with_legal_rows(tmp_path):
 
     with serving(answer) as server:
         endpoint = fedcip.Endpoint(server.url, request={"rows": "$records"}, response="", batch_size=500)
-        assert fedcip.probe(endpoint, federation=folder, samples=tmp_path / "rows.csv").accused == (
-            "client-02",
-        )
+        with pytest.raises(fedcip.InputError, match="confidential"):
+            fedcip.probe(endpoint, federation=folder)
+        assert not sent
+        assert fedcip.probe(endpoint, federation=folder, data=tmp_path / "rows.csv").accused == ("client-02",)
     sent = np.array(sent, np.float32)
     assert all(np.isin(sent[:, column], x[:, column]).all() for column in range(15))
     assert (sent[:, 12:].sum(1) == 1).all()
@@ -81,7 +83,7 @@ def test_a_regression_in_other_units(tmp_path):
     folder = with_own_code(tmp_path, model=regressor, loaders=patients, train=least_squares)
     model, samples = served(folder, "client-01"), patients(fedcip.Client("", 0, 1, None))[0]
     report = fedcip.probe(
-        lambda x: (100 * model(x)[:, 0] + 7).round(decimals=1), federation=folder, samples=samples
+        lambda x: (100 * model(x)[:, 0] + 7).round(decimals=1), federation=folder, data=samples
     )
     assert report.accused == ("client-01",)
 
@@ -122,7 +124,5 @@ def test_a_language_models_next_words(tmp_path):
     def suspect(texts):
         return [WORDS[model(**encode([text]))[0, -1].argmax()] for text in texts]
 
-    report = fedcip.probe(
-        suspect, federation=folder, samples=TEXTS, encode=encode, labels=WORDS, queries=3000
-    )
+    report = fedcip.probe(suspect, federation=folder, data=TEXTS, encode=encode, labels=WORDS, queries=3000)
     assert report.accused == ("client-03",)

@@ -28,7 +28,8 @@ def from_png(files):
 @pytest.fixture
 def server(model):
     def answer(body):
-        images = from_png(io.BytesIO(base64.b64decode(each)) for each in body["images"])
+        files = [io.BytesIO(base64.b64decode(each)) for each in body.get("images", ())]
+        images = from_png(files) if files else torch.tensor(body["inputs"])
         return 200, {"labels": model(images).argmax(1).tolist()}
 
     with serving(answer) as server:
@@ -45,7 +46,8 @@ def photos(pixels, tmp_path):
 
 
 def test_a_url_is_sent_pngs_and_a_failure_costs_no_answer(fedcip, federation, server, photos, tmp_path):
-    command = "probe", f"{server.url}/?token=hush", "--federation", federation, "--samples", photos
+    command = "probe", "--url", f"{server.url}/?token=hush", "--federation", federation, "--data", photos
+    command += "--request", '{"images": "$images"}'
     command += (
         "--out",
         tmp_path / "out",
@@ -72,9 +74,19 @@ def test_a_url_is_sent_pngs_and_a_failure_costs_no_answer(fedcip, federation, se
     assert not any(b"hush" in path.read_bytes() for path in (tmp_path / "page.html", *tmp_path.glob("out/*")))
 
 
+@pytest.mark.parametrize("key", ["labels", "scores"])
+def test_the_plainest_service_needs_no_options(fedcip, federation, server, model, key, tmp_path):
+    if key == "scores":
+        server.answer = lambda body: (200, {"scores": model(torch.tensor(body["inputs"])).tolist()})
+    printed = fedcip("probe", "--federation", federation, "--url", server.url, "--json", "--out", tmp_path)
+    report = json.JSONDecoder().raw_decode(printed)[0]
+    assert (report["verdict"], report["accused"]) == ("named", ["client-07"])
+    assert report["queries"] == sum(len(body["inputs"]) for _, body in server.seen)
+
+
 def test_the_budget_holds_and_can_be_raised(probe, server, tmp_path):
     assert probe(server.url, queries=21, out=tmp_path).verdict == "no-evidence"
-    assert sum(len(body["images"]) for _, body in server.seen) == 21
+    assert sum(len(body["inputs"]) for _, body in server.seen) == 21
     assert probe(server.url, out=tmp_path).verdict == "named"
     with pytest.raises(InputError, match="another suspect"):
         probe(f"{server.url}/other", out=tmp_path)
@@ -93,10 +105,10 @@ def test_one_array_a_request_with_scores(probe, server, model):
         (lambda x: 1 / 0, {}, "ZeroDivisionError"),
         ("example.onnx", {}, "no URL, no file"),
         (Endpoint("http://127.0.0.1", request={"x": "$texts"}), {}, r"\$images"),
-        (len, {"samples": np.zeros((50, 3))}, "the model takes"),
-        (len, {"samples": np.zeros((2, 1, 8, 8))}, "a few hundred"),
-        (len, {"samples": ["a text"] * 9}, "encode"),
-        (len, {"samples": "nowhere"}, "no samples at"),
+        (len, {"data": np.zeros((50, 3))}, "the model takes"),
+        (len, {"data": np.zeros((2, 1, 8, 8))}, "a few hundred"),
+        (len, {"data": ["a text"] * 9}, "encode"),
+        (len, {"data": "nowhere"}, "no samples at"),
         (len, {"queries": 0}, "budget"),
     ],
 )
@@ -154,7 +166,7 @@ def test_a_hostile_graph_is_refused(tmp_path, node, message):
 
 def test_probes_as_files_and_answers_from_a_spreadsheet(probe, model, federation, pixels, tmp_path):
     folder = tmp_path / "by-hand"
-    sheet = write_probes(folder, federation=federation, samples=pixels)
+    sheet = write_probes(folder, federation=federation, data=pixels)
     with pytest.raises(InputError, match="no answers yet"):
         probe(sheet, out=None)
 

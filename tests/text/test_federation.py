@@ -158,7 +158,7 @@ def test_a_served_copy_is_named_from_passages_of_the_samples(run, tmp_path):
         asked.extend(texts)
         return [label.upper() for label in classifier(texts)]
 
-    assert probe(suspect, federation=run[0], samples=samples, out=tmp_path).accused == ("client-03",)
+    assert probe(suspect, federation=run[0], data=samples, out=tmp_path).accused == ("client-03",)
     whole = "\n".join(" ".join(each.split()) for each in samples)
     assert all(" ".join(each.split()) in whole for each in asked)
 

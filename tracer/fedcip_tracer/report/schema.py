@@ -115,3 +115,8 @@ class Report(Schema):
     @property
     def members(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for ledger in self.ledgers for name in ledger.members))
+
+
+class ProbeReport(Report):
+    queries: int
+    """How many inputs the suspect has answered."""

@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +16,7 @@ from flwr.proto.control_pb2 import ListRunsRequest
 
 from fedcip_common.flower.control import Control, free_port
 from fedcip_common.flower.environment import LOOPBACK, flower_environment
-from fedcip_common.flower.jobs import PRELOADED
+from fedcip_common.flower.jobs import PRELOADED, Job, simulator
 from fedcip_common.supervision import supervised
 from harness.federations import final_copy, history, trace
 
@@ -115,6 +117,19 @@ def test_a_killed_simulation_leaves_no_process_and_resumes(tmp_path, settings):
     assert (out / "owner" / "kit.json").read_bytes() == key
     assert trace(out, final_copy(out, "Ärzte & Co")).accused == ("Ärzte & Co",)
     assert "complete already" in start(tmp_path, "simulate", settings, "--out", out).communicate()[0]
+
+
+def test_a_temporary_folder_that_is_too_long_for_a_socket(tmp_path, monkeypatch):
+    """Python allows for four bytes less than its socket's name has, so only a few lengths fail."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        Path(folder := f"{short}/".ljust(61, "x")).mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        with simulator() as begin:
+            engine = begin(
+                Job(federation=str(tmp_path), nodes=1, workers=1, cores_each=1, log=str(tmp_path / "log"))
+            )
+            eventually(lambda: (tmp_path / "log").exists() or engine.poll() is not None)
+    assert (tmp_path / "log").exists()
 
 
 def test_a_simulated_client_that_crashes_costs_itself_one_round(tmp_path, settings):

@@ -20,7 +20,8 @@ def change_in_steps(
     """
     device = after[layout.packed[0].name].device
     # NumPy asks for huge pages. With torch's small ones, page faults take as long as all the rest.
-    update = torch.as_tensor(np.empty(layout.size, np.int32), device=device)
+    update = torch.from_numpy(np.empty(layout.size, np.int32))
+    update = update if device.type == "cpu" else torch.empty_like(update, device=device)
     dither = torch.as_tensor(rng.random(CHUNK, np.float32), device=device)
     for tensor in layout.packed:
         old, new, steps = before[tensor.name], after[tensor.name], update[layout.spans[tensor.name]]

@@ -73,6 +73,7 @@ def probe(
     options = run.Options(federation, handovers or (), data, encode, names, queries, bound, say)
     if write:
         run.write_probes(write, options)
+    elif answers:
+        announce(run.read_answers(answers, out, options), as_json, page)
     else:
-        suspect = Endpoint(url, **endpoint) if url else model or answers
-        announce(run.probe(suspect, out, options), as_json, page)
+        announce(run.probe(Endpoint(url, **endpoint) if url else model, out, options), as_json, page)

@@ -53,9 +53,9 @@ def probe(suspect: Any, out: Path | None, options: Options) -> ProbeReport:
         suspect = Endpoint(suspect)
     if isinstance(suspect, str | Path) and not Path(suspect).exists() and ":" not in str(suspect):
         raise InputError(f"{suspect} is no URL, no file and no package.module:function.")
-    probing = _Probing(options)
     if isinstance(suspect, str | Path) and Path(suspect).suffix.lower() in (".csv", ".tsv", ".txt"):
-        return probing.read(Path(suspect), out or Path(suspect).parent)
+        return read_answers(Path(suspect), out, options)
+    probing = _Probing(options)
     with ExitStack() as stack:
         if isinstance(suspect, Endpoint):
             asked = suspects.of_endpoint(suspect, probing.prober.samples, probing.kit.preparation)
@@ -73,6 +73,10 @@ def probe(suspect: Any, out: Path | None, options: Options) -> ProbeReport:
 def write_probes(out: Path, options: Options) -> Path:
     """Returns the sheet for their answers."""
     return _Probing(options).write(out)
+
+
+def read_answers(sheet: Path, out: Path | None, options: Options) -> ProbeReport:
+    return _Probing(options).read(sheet, out or sheet.parent)
 
 
 class _Probing:

@@ -46,7 +46,10 @@ def public_samples(task: Task) -> Batch:
             "Give --data: a few hundred inputs that the suspect may see. The federation's own data may be "
             "confidential, so it is not used unless you name it."
         )
-    return _held_out(load_dataset(task.dataset, task.data_dir))
+    try:
+        return _held_out(load_dataset(task.dataset, task.data_dir))
+    except InputError as error:
+        raise InputError(f"Give --data, since the federation's data set is not here ({error})") from error
 
 
 def samples_in(data: Data) -> Batch:

@@ -18,12 +18,19 @@ def pytest_report_header():
     return f"FEDCIP_TEST_SEED={SEED}"
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_fixture_setup(fixturedef, request):
-    if fixturedef.scope == "function":
-        return (yield)
-    with seeded(f"{SEED}/{request.node.nodeid}/{fixturedef.argname}"):
-        return (yield)
+class SeededFixtures:
+    """A plugin, since this file's own hooks are not called for the session's fixtures."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef, request):
+        if fixturedef.scope == "function":
+            return (yield)
+        with seeded(f"{SEED}/{request.node.nodeid}/{fixturedef.argname}"):
+            return (yield)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(SeededFixtures())
 
 
 @pytest.fixture(autouse=True)

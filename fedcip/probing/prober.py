@@ -28,6 +28,9 @@ FIRST_PLAIN, PLAIN_SHARE = 4, 0.03
 """Some probes are samples as they are, far from any tie. They show what the suspect's labels mean."""
 HOPELESS = 4
 """A style loses its turn while its spread is so many times another's."""
+TAKING_TURNS = 10_000
+"""A suspect that outlasts so many answers has probably been fine-tuned. They then all go to the first style
+that is not hopeless, and none to a guess."""
 PRUNING_GUESSED = 1024
 """After so many answers, if they have not sufficed."""
 
@@ -71,7 +74,9 @@ class Prober:
         self.surrogate, self.samples, self.labels, self._rng = surrogate, samples, labels, rng
         first, *later = spaces_of(samples)
         self._first, self._spaces, self._estimates = first, later or [first], dict[int, Estimate]()
-        self._answers, self._style = 0, len(self._spaces) - 1
+        self._styles = len(self._spaces)
+        """Those that are no guess."""
+        self._answers, self._style = 0, self._styles - 1
         self._early: list[tuple[Batch, Answer]] = []
 
     def draw(self, count: int) -> Batch:
@@ -108,11 +113,13 @@ class Prober:
 
     def _next_style(self) -> int:
         """One on which the suspect is far less like its surrogate than on another loses its turn."""
-        spreads = {style: each.spread for style, each in self._estimates.items()}
-        turns = ((self._style + step + 1) % len(self._spaces) for step in range(len(self._spaces)))
-        return next(
-            each for each in turns if spreads.get(each, 0) <= HOPELESS * max(1, min(spreads.values()))
-        )
+        if self._answers > TAKING_TURNS:
+            turns = list(range(self._styles))
+        else:
+            turns = [(self._style + step + 1) % len(self._spaces) for step in range(len(self._spaces))]
+        spreads = {style: each.spread for style, each in self._estimates.items() if style in turns}
+        least = min(spreads.values())
+        return next(each for each in turns if spreads.get(each, 0) <= HOPELESS * max(1, least))
 
     def _estimate(self) -> Estimate:
         """That of the style whose turn it is."""

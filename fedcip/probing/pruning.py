@@ -16,7 +16,7 @@ from fedcip_common.model.layout import Integers
 
 SHARES = np.arange(1, 20) / 20
 LEFT_WRONG = 2 / 3
-"""A guess is taken if it leaves at most this share of the answers wrong that were wrong without it."""
+"""Pruning is assumed if a guess gets fewer answers wrong than this share of those without it."""
 _EVEN = np.linspace(-1, 1, 16)
 OFFSETS = (_EVEN / _EVEN.std()).tolist()
 """They stand for a pattern's uniform values."""
@@ -33,13 +33,18 @@ def pruned_like(surrogate: Surrogate, probes: Batch, answered: Integers) -> Surr
             matrix.copy_(hardshrink(weights[name], thresholds.get(name, 0)))
         return int((np.concatenate([each.argmax(1) for each in trial.logits(probes)]) != answered).sum())
 
-    best = min(_guesses(weights), key=wrong)
+    best = min(_guesses(surrogate), key=wrong)
     return _expected(surrogate, best) if wrong(best) < LEFT_WRONG * wrong({}) else None
 
 
-def _guesses(weights: Mapping[str, torch.Tensor]) -> Iterator[Thresholds]:
-    """Each share of the whole model, and of every layer."""
-    sizes = {name: each.abs().flatten().cpu().numpy() for name, each in weights.items()}
+def _guesses(surrogate: Surrogate) -> Iterator[Thresholds]:
+    """Each share of the whole model, and of every layer. A pattern makes the weights a little larger."""
+    sizes = {}
+    for name, matrix in surrogate.matrices().items():
+        pattern = np.resize(np.array(OFFSETS, np.float32), matrix.numel()) * float(
+            surrogate.strengths.get(name, 0)
+        )
+        sizes[name] = np.abs(matrix.flatten().cpu().numpy() + pattern)
     for threshold in np.quantile(np.concatenate([*sizes.values()]), SHARES).tolist():
         yield dict.fromkeys(sizes, threshold)
     for thresholds in zip(*(np.quantile(each, SHARES).tolist() for each in sizes.values()), strict=True):

@@ -104,7 +104,7 @@ def test_labels_keep_their_names_under_a_bias_and_lose_them_to_another_order(shi
     assert meanings.outputs() == {str((each + shift) % 3): each for each in range(3)}
 
 
-@pytest.mark.parametrize(("share", "by_layer"), [(0.7, False), (0.55, True), (0, False)])
+@pytest.mark.parametrize(("share", "by_layer"), [(0.9, False), (0.85, True), (0, False)])
 def test_pruning_is_guessed_and_then_the_fingerprint_is_all_that_differs(federation, pixels, share, by_layer):
     suspect, rng = served(federation, "client-07"), np.random.default_rng(0)
     layers = [(each, "weight") for each in suspect.modules() if isinstance(each, nn.Linear)]
@@ -123,6 +123,17 @@ def test_pruning_is_guessed_and_then_the_fingerprint_is_all_that_differs(federat
         margins = Margins.between_best(probes, logits)
         misses = margins.values(logits - guessed.all_logits(probes))
         assert 0.3 < np.std(misses / np.linalg.norm(guessed.sketches(margins), axis=1)) < 2
+
+
+def test_a_long_probing_ends_on_noisy_probes_alone(federation, model, pixels, monkeypatch):
+    monkeypatch.setattr("fedcip.probing.prober.TAKING_TURNS", 700)
+    owners = surrogate_of(served(federation, "client-00"), open_evidence(federation), None)
+    prober, roughness = Prober(owners, pixels, "0123456789", np.random.default_rng(0)), []
+    for _ in range(7):
+        batch = prober.draw(150)
+        prober.take(batch, [Answer(label=str(each)) for each in model(as_given(batch)).argmax(1).tolist()])
+        roughness.append(np.abs(np.diff(batch.astype(float))).mean())
+    assert [each > 0.7 * max(roughness) for each in roughness[2:]] == [True, False, True, True, True]
 
 
 def test_a_few_clear_probes_show_that_two_labels_are_swapped():

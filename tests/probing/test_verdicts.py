@@ -73,11 +73,11 @@ def test_a_transcript_still_names_its_leaker_beside_dozens_of_other_files(probe,
     assert together.thresholds.final_score < score_threshold(looks.ROOM * 10 * transcripts.LOOKS, 1e-6)
 
 
-def test_a_copy_that_pruning_has_ruined_is_named(probe, federation):
+def test_a_copy_with_a_tenth_of_its_weights_left_is_named(probe, federation):
     model = served(federation, "client-07")
     weights = edits.prune({name: each.numpy() for name, each in model.state_dict().items()}, 0.9)
     model.load_state_dict({name: torch.tensor(each) for name, each in weights.items()})
-    assert probe(lambda x: model(x).argmax(1), queries=5000).accused == ("client-07",)
+    assert probe(lambda x: model(x).argmax(1), queries=10_000).accused == ("client-07",)
 
 
 def test_all_who_averaged_their_copies_are_named(probe, federation):

@@ -167,7 +167,8 @@ def test_a_full_disk_pauses_the_run_and_wastes_no_round(stage):
     trainer.resume()
     until = time.monotonic() + 40
     stage.wait_for("the disk to have been full for a while", lambda: fill() or time.monotonic() > until)
-    assert "MB free" in stage.log("server") and history(stage).done <= number
+    done = history(stage).done  # The held round may just have fitted, and then the next is the one cut short.
+    assert "MB free" in stage.log("server") and done <= number
     ballast.unlink()
     await_full_round(stage)
-    assert repeated_rounds(stage) - before <= {number}
+    assert repeated_rounds(stage) - before <= {done + 1}
